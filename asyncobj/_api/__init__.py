@@ -1,0 +1,1 @@
+"""What users call. Checks arguments and holds no protocol logic."""

@@ -1,0 +1,1 @@
+"""The private connections of the host transport: finding peers, dialling them, moving frames."""

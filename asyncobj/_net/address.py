@@ -1,0 +1,71 @@
+"""Which of this machine's addresses to listen on."""
+
+import ctypes
+import os
+import socket
+
+from torch.distributed import PrefixStore, Store, TCPStore
+
+
+class _Interface(ctypes.Structure):
+    """The leading fields of C's `struct ifaddrs`."""
+
+    _fields_ = (
+        ("next", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("flags", ctypes.c_uint),
+        ("address", ctypes.c_void_p),
+    )
+
+
+def listen(store: Store) -> socket.socket:
+    """Listen on GLOO_SOCKET_IFNAME, else on the interface that leads to the store's host."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        host = _address_of(names.split(",")[0])
+    else:
+        host = _address_towards(store.host if isinstance(store, TCPStore) else socket.gethostname())
+    sock = socket.create_server((host, 0), family=family_of(host), backlog=socket.SOMAXCONN)
+    sock.setblocking(False)
+    return sock
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _address_towards(name: str) -> str:
+    try:
+        candidates = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)
+    except socket.gaierror:
+        candidates = []
+    for family, kind, _, _, address in sorted(candidates):  # IPv4 first
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)  # picks a route and sends nothing
+                return str(probe.getsockname()[0])
+        except OSError:
+            continue
+    return "127.0.0.1"  # as Gloo does
+
+
+def _address_of(interface: str) -> str:
+    libc = ctypes.CDLL(None)
+    first = ctypes.c_void_p()
+    libc.getifaddrs(ctypes.byref(first))
+    hosts = []
+    at = first.value
+    while at:
+        entry = _Interface.from_address(at)
+        at = entry.next
+        if entry.name.decode() == interface and entry.address:
+            text = ctypes.create_string_buffer(128)
+            address = ctypes.c_void_p(entry.address)
+            libc.getnameinfo(address, 128, text, len(text), None, 0, socket.NI_NUMERICHOST)
+            hosts.append(text.value.decode())
+    libc.freeifaddrs(first)
+    for host in hosts:
+        if host and "%" not in host:  # a link-local address means nothing to other hosts
+            return host
+    raise OSError(f"GLOO_SOCKET_IFNAME={interface} is not an interface with an address")

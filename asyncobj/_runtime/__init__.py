@@ -1,0 +1,1 @@
+"""Threads, futures, the two transports and their lifetimes."""

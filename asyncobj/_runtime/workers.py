@@ -1,0 +1,101 @@
+"""Threads for whatever may take long or run user code: unpickling, callbacks, waiting on a device.
+
+One thread serves a burst of quick jobs. Another joins in only when all running jobs have lasted a
+while, so a job that blocks, even on a later job, holds nothing up.
+"""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+logger = logging.getLogger("asyncobj")
+
+_PATIENCE = 0.005
+_SPARE = 2
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[tuple[Callable[[], object], bool]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._running: dict[threading.Thread, float] = {}  # since when
+        self._spare = _SPARE
+        self._watched = False  # an idle thread will look at the queue unprompted
+
+    def submit(self, job: Callable[[], object], blocks: bool = False) -> None:
+        with self._changed:
+            self._jobs.append((job, blocks))
+            self._summon()
+
+    def warm(self) -> None:
+        """Start threads ahead of need: Python 3.12 starts none once the interpreter is exiting."""
+        with self._changed:
+            self._spare = _SPARE
+            for _ in range(_SPARE - len(self._threads)):
+                self._spawn()
+
+    def stop(self, timeout: float) -> None:
+        """Wait for the jobs in hand, and end the threads. A later job starts them again."""
+        give_up_at = time.monotonic() + timeout
+        with self._changed:
+            self._spare = 0
+            self._changed.notify_all()
+        me = {threading.current_thread()}
+        while (others := self._threads - me) and (left := give_up_at - time.monotonic()) > 0:
+            others.pop().join(min(left, 0.01))
+
+    def _summon(self) -> None:
+        if len(self._threads) == len(self._running):
+            self._spawn()
+        elif not self._watched:
+            self._changed.notify()
+
+    def _spawn(self) -> None:
+        thread = threading.Thread(target=self._serve, name="asyncobj-worker", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # exiting, or out of threads: the job waits for one that exists
+            return
+        self._threads.add(thread)
+
+    def _serve(self) -> None:
+        while job := self._take():
+            try:
+                job()
+            except BaseException:
+                logger.exception("a callback raised")
+            del job
+
+    def _take(self) -> Callable[[], object] | None:
+        me = threading.current_thread()
+        with self._changed:
+            eager = self._running.pop(me, None) is not None
+            while True:
+                now = time.monotonic()
+                delay = max(self._running.values(), default=-math.inf) + _PATIENCE - now
+                if self._jobs and (eager or delay <= 0):
+                    job, blocks = self._jobs.popleft()
+                    self._running[me] = -math.inf if blocks else now
+                    if self._jobs:
+                        self._summon()
+                    return job
+                eager = False
+                if self._jobs:
+                    self._watched = True
+                    self._changed.wait(delay)
+                    self._watched = False
+                elif len(self._threads) - len(self._running) > self._spare:
+                    self._threads.remove(me)
+                    return None
+                else:
+                    self._changed.wait()
+
+
+_pool = _Pool()
+submit, warm, stop = _pool.submit, _pool.warm, _pool.stop
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
