@@ -1,6 +1,7 @@
 """Which of this machine's addresses to listen on."""
 
 import ctypes
+import ipaddress
 import os
 import socket
 
@@ -33,6 +34,11 @@ def listen(store: Store) -> socket.socket:
 
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def means_the_same(host: str, own_host: str) -> bool:
+    """Return whether `host` leads from here to the machine that gave it out."""
+    return not ipaddress.ip_address(host).is_loopback or ipaddress.ip_address(own_host).is_loopback
 
 
 def _address_towards(name: str) -> str:

@@ -55,7 +55,6 @@ class Connector:
     ) -> None:
         self.directory = Directory(store, rank, size)
         self.known: dict[int, bytes] = {}  # cards that came from the ranks themselves
-        self.expected: set[int] = set()
         self._loop = loop
         self._rank = rank
         self._size = size
@@ -123,8 +122,8 @@ class Connector:
                 try:
                     await self._greet(peer, card)
                 except (OSError, asyncio.TimeoutError) as error:
-                    trouble = f"{card.host}:{card.port}: {error or 'timed out'}"
-                    if await self._is_hopeless(peer, card):
+                    trouble = f"{card.host}:{card.port}: {str(error) or 'timed out'}"
+                    if await self._is_hopeless(peer, card, error):
                         give_up_at = min(give_up_at, self._loop.time() + _GRACE)
             elif self.directory.error:
                 trouble = f"the group's store is gone: {self.directory.error}"
@@ -141,11 +140,12 @@ class Connector:
             return Card.decode(self.known[peer])
         return (await self.directory.read([peer])).get(peer)
 
-    async def _is_hopeless(self, peer: int, dialled: Card) -> bool:
+    async def _is_hopeless(self, peer: int, dialled: Card, error: Exception) -> bool:
         """Tell a peer that cannot be reached from one that has yet to replace its stale card."""
-        if peer in self.expected:
-            return True
         own = self.directory.card
+        refused = isinstance(error, ConnectionRefusedError)
+        if refused and peer in self.known and address.means_the_same(dialled.host, own.host):
+            return True
         if dialled.nonce not in own.unreachable:
             own.unreachable.append(dialled.nonce)
             self.directory.publish()

@@ -73,10 +73,8 @@ class Mesh:
             link.writer.put(frame, written)
             self._unflushed[link] = None
 
-    def connect(self, peer: int, expected: bool = False) -> None:
+    def connect(self, peer: int) -> None:
         if peer not in self._linked and peer != self._rank and not self._closing:
-            if expected:
-                self.connector.expected.add(peer)
             self.connector.dial(peer)
 
     def peers(self) -> Iterable[int]:

@@ -109,7 +109,7 @@ class Collectives:
                 work.unsent.clear()
                 return self._abort_doomed()
         for peer in work.unsent | work.unheard:
-            self._world.connect(peer, expected=work.kind == wire.PAYLOAD)
+            self._world.connect(peer)
         for peer, records in work.sends.items():
             if peer in work.unsent:
                 frame = Frame(work.kind, call.channel, call.seq, work.signature, records)

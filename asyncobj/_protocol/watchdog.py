@@ -91,13 +91,13 @@ def _awaited(call: Call, made: Mapping[int, Turns] | None) -> tuple[list[int], s
     if call.op >= Op.SEND:
         return [call.root], f"rank {call.root}"
     work = call.work
-    if made is not None and work and work.kind == wire.SIZES:
+    if made is not None and (not work or work.kind == wire.SIZES):
         others = (rank for rank in range(call.size) if rank != call.rank)
         if late := [rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.seq]:
             return late, f"{name_ranks(late)}, which had not made the call"
     silent = sorted(work.unheard | work.unsent) if work else []
     if not silent:
-        return [call.rank], "this rank's own device or an earlier call"
+        return [call.rank], "this rank's own device"
     return silent, f"{name_ranks(silent)}, which had stopped answering or could not be reached"
 
 

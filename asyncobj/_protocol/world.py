@@ -16,8 +16,8 @@ class World(Protocol):
     def send(self, peer: int, frame: Frame, written: Callable[[], None] | None = None) -> None:
         """Queue a frame. `written` is never called if the link is lost first."""
 
-    def connect(self, peer: int, expected: bool = False) -> None:
-        """Start on a link. An `expected` peer is known to want this link now as well."""
+    def connect(self, peer: int) -> None:
+        """Start on a link. A dead peer is reported lost if its address was learnt."""
 
     def peers(self) -> Iterable[int]:
         """Return the ranks that this one is linked to."""

@@ -1,0 +1,9 @@
+import pytest
+
+from tests import ranks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stop_ranks():
+    yield
+    ranks.stop_all()
