@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
+from tests.hosts import pretend_host, share_gpus
 
 TIME_LIMIT = float(os.environ.get("RANKS_TIME_LIMIT", 120))
 GROUP_TIMEOUT = 60
@@ -130,15 +131,9 @@ class Ranks:
             pipe.close()
 
 
-def share_gpus(rank, size):
-    """Choose this rank's GPU. NCCL lets ranks share one if they seem to be on different hosts."""
-    if torch.cuda.device_count() < size:
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    return (rank + 1) % torch.cuda.device_count()  # never the rank itself, given two
-
-
 def _serve(pipe, rank, size, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    pretend_host(rank % 2)  # so that some links are TCP and some are Unix sockets
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=GROUP_TIMEOUT)
     if rank == 0:

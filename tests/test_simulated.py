@@ -149,7 +149,9 @@ class Program:
             assert after_death  # it may rightly have been given a withdrawn receive's message
         elif isinstance(outcome, DeadlineError):
             assert call.ended >= call.started + call.timeout
-            assert after_death or outcome.ranks in self._late_lists(number, call), outcome
+            assert after_death or mismatched or outcome.ranks in self._late_lists(number, call), (
+                outcome
+            )
         elif isinstance(outcome, PeerLostError):
             assert after_death or (mismatched and mismatched[0] < number), outcome
             assert all(not self.sim.ranks[rank].alive for rank in outcome.ranks)

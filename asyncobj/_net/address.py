@@ -1,9 +1,10 @@
-"""Which of this machine's addresses to listen on."""
+"""Where a rank listens: a TCP port, and a Unix socket for ranks on the same machine."""
 
 import ctypes
 import ipaddress
 import os
 import socket
+from typing import Any
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
@@ -19,7 +20,7 @@ class _Interface(ctypes.Structure):
     )
 
 
-def listen(store: Store) -> socket.socket:
+def listen(store: Store) -> list[socket.socket]:
     """Listen on GLOO_SOCKET_IFNAME, else on the interface that leads to the store's host."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
@@ -27,12 +28,26 @@ def listen(store: Store) -> socket.socket:
         host = _address_of(names.split(",")[0])
     else:
         host = _address_towards(store.host if isinstance(store, TCPStore) else socket.gethostname())
-    sock = socket.create_server((host, 0), family=family_of(host), backlog=socket.SOMAXCONN)
-    sock.setblocking(False)
-    return sock
+    tcp = socket.create_server((host, 0), family=_family_of(host), backlog=socket.SOMAXCONN)
+    family, name = route(host, tcp.getsockname()[1], host)
+    return [tcp, socket.create_server(name, family=family, backlog=socket.SOMAXCONN)]
 
 
-def family_of(host: str) -> socket.AddressFamily:
+def route(host: str, port: int, own_host: str) -> tuple[socket.AddressFamily, Any]:
+    """Return the family and address by which to reach a listener from `own_host`."""
+    if host == own_host:
+        return socket.AF_UNIX, f"\0asyncobj/{host}/{port}"  # abstract: no file to clean up
+    return _family_of(host), (host, port)
+
+
+def tune(sock: socket.socket) -> None:
+    if sock.family == socket.AF_UNIX:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)  # fits the CPU's cache
+    else:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 

@@ -66,19 +66,19 @@ class Connector:
         self._dials: dict[int, asyncio.Task[None]] = {}
         self._greeting: dict[int, str] = {}  # the nonce that a hello is on its way to
         self._tasks: set[asyncio.Task[None]] = set()
-        self._listener: socket.socket | None = None
+        self._listeners: list[socket.socket] = []
         self._listen_error = ""
 
     def listen(self, store: Store) -> None:
         card = self.directory.card
         try:
-            self._listener = address.listen(store)
+            self._listeners = address.listen(store)
         except OSError as error:
             self._listen_error = f"this rank cannot listen: {error}"
         else:
-            _sockets.add(self._listener)
-            card.host, card.port = self._listener.getsockname()[:2]
-            self.spawn(self._accept(self._listener))
+            card.host, card.port = self._listeners[0].getsockname()[:2]
+        for listener in self._listeners:
+            self.spawn(self._accept(_track(listener)))
         self.directory.publish()
 
     def dial(self, peer: int) -> None:
@@ -101,8 +101,8 @@ class Connector:
             for task in self._tasks:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=0.1)
-        if self._listener:
-            self._listener.close()
+        for listener in self._listeners:
+            listener.close()
 
     def _decide(self, peer: int, outcome: socket.socket | str) -> None:
         if peer in self._decided:
@@ -158,9 +158,9 @@ class Connector:
         if self._listen_error or not card.host:
             raise OSError(self._listen_error or "it cannot listen")
         with contextlib.ExitStack() as cleanup:
-            sock = _track(cleanup, socket.socket(address.family_of(card.host)))
-            connected = self._loop.sock_connect(sock, (card.host, card.port))
-            await asyncio.wait_for(connected, _DIAL_TIMEOUT)
+            family, target = address.route(card.host, card.port, self.directory.card.host)
+            sock = cleanup.enter_context(_track(socket.socket(family)))
+            await asyncio.wait_for(self._loop.sock_connect(sock, target), _DIAL_TIMEOUT)
             if peer in self._decided:
                 return
             # No time limit from here: once the hello is out, the peer may count on this link.
@@ -183,7 +183,7 @@ class Connector:
 
     async def _answer(self, sock: socket.socket) -> None:
         with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError, asyncio.TimeoutError):
-            _track(cleanup, sock)
+            cleanup.enter_context(_track(sock))
             if not (hello := await asyncio.wait_for(self._read_hello(sock), _HELLO_TIMEOUT)):
                 return
             version, peer, nonce, replaced = hello
@@ -202,6 +202,7 @@ class Connector:
         except wire.WireError as error:
             self._decide(peer, str(error))
             return False
+        address.tune(sock)
         self._decide(peer, sock)
         return True
 
@@ -227,8 +228,7 @@ class Connector:
         return version, peer, nonce, replaced
 
 
-def _track(cleanup: contextlib.ExitStack, sock: socket.socket) -> socket.socket:
-    cleanup.enter_context(sock)
+def _track(sock: socket.socket) -> socket.socket:
     sock.setblocking(False)
     _sockets.add(sock)
     return sock

@@ -81,10 +81,11 @@ class Writer:
 
     def write(self, sock: socket.socket) -> list[Written]:
         """Make one system call, and return the callbacks of what is now wholly written."""
-        if not self._current.views:
+        views = self._current.views
+        if not views:
             self._refill()
-        self._current.skip(sock.sendmsg(self._current.views, (), socket.MSG_NOSIGNAL))
-        if self._current.views:
+        self._current.skip(sock.sendmsg(views, (), socket.MSG_NOSIGNAL))
+        if views:
             return []
         written, self._current_written = self._current_written, []
         return written
@@ -102,7 +103,7 @@ class Writer:
             if not cursor.views:
                 self._payloads.popleft()
                 self._current_written += written
-        self._current = _Cursor([memoryview(b"".join(pieces)), *chunk])
+        self._current.views += (memoryview(b"".join(pieces)), *chunk)
 
 
 class Reader:
@@ -201,7 +202,6 @@ class Link:
         self._ending = False
 
     def attach(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.sock = sock
         self._owner.loop.add_reader(sock.fileno(), self._on_readable)
 

@@ -84,7 +84,7 @@ class Future(torch.futures.Future[T]):
         torch._C.Future.__init__(self, [])
         self._listeners: list[Callable[[], object]] = []
         self._waiters: list[object] = []
-        self._unpublished = [True]
+        self._unpublished = True
         self._pid = _pid
 
     def done(self) -> bool:
@@ -264,9 +264,7 @@ class Future(torch.futures.Future[T]):
         self._publish()
 
     def _publish(self) -> None:
-        try:
-            self._unpublished.pop()
-        except IndexError:
+        if not self.__dict__.pop("_unpublished", False):
             return
         assert self._outcome
         if self._outcome.failure:

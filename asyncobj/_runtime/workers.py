@@ -14,8 +14,9 @@ from collections.abc import Callable
 
 logger = logging.getLogger("asyncobj")
 
-_PATIENCE = 0.005
+_PATIENCE = 0.02  # several of the interpreter's thread switches
 _SPARE = 2
+_LINGER = 0.2  # how long an idle thread beyond the spare ones stays
 
 
 class _Pool:
@@ -25,12 +26,14 @@ class _Pool:
         self._threads: set[threading.Thread] = set()
         self._running: dict[threading.Thread, float] = {}  # since when
         self._spare = _SPARE
-        self._watched = False  # an idle thread will look at the queue unprompted
+        # An idle thread will look at the queue unprompted. It clears this before it looks.
+        self._watched = False
 
     def submit(self, job: Callable[[], object], blocks: bool = False) -> None:
-        with self._changed:
-            self._jobs.append((job, blocks))
-            self._summon()
+        self._jobs.append((job, blocks))
+        if not self._watched:
+            with self._changed:
+                self._summon()
 
     def warm(self) -> None:
         """Start threads ahead of need: Python 3.12 starts none once the interpreter is exiting."""
@@ -54,6 +57,7 @@ class _Pool:
             self._spawn()
         elif not self._watched:
             self._changed.notify()
+            self._watched = True
 
     def _spawn(self) -> None:
         thread = threading.Thread(target=self._serve, name="asyncobj-worker", daemon=True)
@@ -75,7 +79,9 @@ class _Pool:
         me = threading.current_thread()
         with self._changed:
             eager = self._running.pop(me, None) is not None
+            idle_since = time.monotonic()
             while True:
+                self._watched = False
                 now = time.monotonic()
                 delay = max(self._running.values(), default=-math.inf) + _PATIENCE - now
                 if self._jobs and (eager or delay <= 0):
@@ -88,12 +94,13 @@ class _Pool:
                 if self._jobs:
                     self._watched = True
                     self._changed.wait(delay)
-                    self._watched = False
-                elif len(self._threads) - len(self._running) > self._spare:
+                elif len(self._threads) - len(self._running) <= self._spare:
+                    self._changed.wait()
+                elif self._spare and now < idle_since + _LINGER:
+                    self._changed.wait(_LINGER)
+                else:
                     self._threads.remove(me)
                     return None
-                else:
-                    self._changed.wait()
 
 
 _pool = _Pool()

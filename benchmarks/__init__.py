@@ -1,0 +1,1 @@
+"""Benchmarks against stock torch and mpi4py: `python -m benchmarks --help`."""

@@ -1,0 +1,115 @@
+"""Starts the ranks for each suite and prints a table. See docs/performance.md for the method."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.measure import Bench
+from benchmarks.suites import SUITES
+from tests.hosts import pretend_host, share_gpus
+
+TIME_LIMIT = 1800
+BY_NAME = {suite.__name__: suite for suite in SUITES}
+MPI_LINKS = {"shm": "vader,self", "tcp": "tcp,self"}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"{', '.join(BY_NAME)} (default: the first 3)")
+    parser.add_argument("--backend", default="gloo", help="the process group's")
+    parser.add_argument("--device", default="cpu", help="where the objects' tensors are")
+    parser.add_argument("--transport", default="host", choices=["host", "group"])
+    parser.add_argument("--ranks", type=int, nargs="+", help="instead of each suite's own sizes")
+    parser.add_argument("--mpi", choices=MPI_LINKS, help="add mpi4py; tcp puts asyncobj on TCP too")
+    parser.add_argument("--json", help="append the rows to this JSON Lines file")
+    parser.add_argument(
+        "--join", action="store_true", help="be one rank, as torchrun or mpirun set"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(BY_NAME):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    return args
+
+
+def run_rank(args, suite, rank, size):
+    mpi = None
+    if args.mpi:
+        from mpi4py.MPI import COMM_WORLD as mpi
+
+        rank, size = mpi.rank, mpi.size
+    if args.mpi == "tcp":
+        pretend_host(rank)
+    torch.set_num_threads(1)
+    if args.device != "cpu" or "nccl" in args.backend:
+        torch.cuda.set_device(share_gpus(rank, size))
+    dist.init_process_group(args.backend, rank=rank, world_size=size)
+    bench = Bench(torch.device(args.device), args.transport, mpi)
+    for case, unit, values in BY_NAME[suite](bench):
+        if rank == 0:
+            report(args, {"suite": suite, "ranks": size, "case": case, "unit": unit, **values})
+    dist.barrier(bench.control)
+    dist.destroy_process_group()
+
+
+def report(args, row):
+    def show(value):
+        return f"{value * 1e3:.3f} ms" if row["unit"] == "s" else f"{value:.2f}x"
+
+    sides = [side for side in ("asyncobj", "torch", "mpi4py", "pkl5", "floor") if side in row]
+    gain = f"{row['torch'] / row['asyncobj']:5.1f}x" if "torch" in row else " " * 6
+    cells = ", ".join(f"{side} {show(row[side])}" for side in sides)
+    print(f"{row['ranks']:3} ranks  {row['case']:<38} {gain}  {cells}", flush=True)
+    if args.json:
+        with open(args.json, "a") as file:
+            print(json.dumps(row | {"mpi": args.mpi}), file=file)
+
+
+def launch(args, suite, size):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+    if args.mpi:
+        command = ["mpirun", "-np", str(size), "--oversubscribe", "--bind-to", "none"]
+        command += ["--allow-run-as-root", "--mca", "btl", MPI_LINKS[args.mpi]]
+        command += ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
+        command += ["--mca", "pml", "ob1", sys.executable, "-m", "benchmarks", suite, "--join"]
+        for option in ("backend", "device", "transport", "mpi", "json"):
+            command += [f"--{option}", value] if (value := getattr(args, option)) else []
+        return subprocess.run(command, check=True, timeout=TIME_LIMIT)
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=(args, suite, r, size)) for r in range(size)]
+    for process in ranks:
+        process.start()
+    give_up_at = time.monotonic() + TIME_LIMIT
+    try:
+        while any(p.exitcode is None for p in ranks) and not any(p.exitcode for p in ranks):
+            if time.monotonic() > give_up_at:
+                sys.exit(f"{suite} ran past {TIME_LIMIT} s")
+            time.sleep(0.5)
+        if any(process.exitcode for process in ranks):
+            sys.exit(f"{suite} failed")
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+def main():
+    args = parse_arguments()
+    for suite in args.suites or list(BY_NAME)[:3]:
+        if args.join:
+            run_rank(args, suite, int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1)))
+            continue
+        print(f"\n{suite}: {BY_NAME[suite].__doc__}", flush=True)
+        for size in args.ranks or SUITES[BY_NAME[suite]]:
+            launch(args, suite, size)
+
+
+main()

@@ -1,0 +1,76 @@
+"""Timing on several ranks: sides take turns, results are checked, and the slowest rank counts."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.objects import assert_same
+
+ROUNDS = 5
+SECONDS_PER_TURN = 0.1
+
+
+class Bench:
+    """What a suite works with. `control` is a Gloo group for the measuring itself."""
+
+    def __init__(self, device, transport, mpi):
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.device, self.transport, self.mpi = device, transport, mpi
+        self.control = dist.new_group(backend="gloo")
+
+    def slowest(self, value):
+        tensor = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
+        return tensor.item()
+
+    def race(self, sides, expected, rounds=ROUNDS):
+        """Return each side's median seconds per call. A side named "floor" has no result."""
+        repeats, times = {}, {name: [] for name in sides}
+        for name, call in sides.items():
+            result = call()
+            if name != "floor":
+                assert_same(_on_cpu(result), _on_cpu(expected))
+            del result
+            repeats[name] = max(1, min(1000, int(SECONDS_PER_TURN / self.time(call, 1))))
+        for _ in range(rounds):
+            for name, call in sides.items():
+                times[name].append(self.time(call, repeats[name]))
+        return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def time(self, call, repeats):
+        dist.barrier(self.control)
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return self.slowest((time.perf_counter() - began) / repeats)
+
+    def peak_bytes(self, call):
+        """Return how far this process's resident memory rose during `call`."""
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        dist.barrier(self.control)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _status("VmRSS")
+        call()
+        return _status("VmHWM") - before
+
+
+def _status(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _on_cpu(obj):
+    """Stock torch leaves tensors on the sender's GPU, so results are compared on the host."""
+    if isinstance(obj, dict):
+        return {key: _on_cpu(value) for key, value in obj.items()}
+    if isinstance(obj, list):
+        return [_on_cpu(item) for item in obj]
+    return obj.cpu() if isinstance(obj, torch.Tensor) else obj

@@ -1,0 +1,225 @@
+"""The measurements. Each suite runs on every rank and yields (case, unit, value by side)."""
+
+import asyncio
+import pickle
+import random
+import statistics
+import threading
+import time
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import asyncobj
+from benchmarks import workloads
+from benchmarks.workloads import MIB, OBJECTS
+
+
+def _channel(bench, **options):
+    return asyncobj.Channel(transport=bench.transport, **options)
+
+
+def _both(bench, operation, obj, **options):
+    calls = partial(workloads.operations, obj=obj, rank=bench.rank, size=bench.size)
+    return {
+        "torch": calls(dist)[operation],
+        "asyncobj": calls(asyncobj, group=_channel(bench, **options))[operation],
+    }
+
+
+def _floor(bench, sizes):
+    """Raw Gloo send and receive of as many bytes, between buffers that are already there."""
+    buffers = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
+    others = [peer for peer in range(bench.size) if peer != bench.rank]
+
+    def exchange():
+        works = [dist.irecv(buffers[peer], peer, bench.control) for peer in others]
+        works += [dist.isend(buffers[bench.rank], peer, bench.control) for peer in others]
+        for work in works:
+            work.wait()
+
+    return exchange
+
+
+def _race_all_gather(bench, make, **options):
+    everyones = [make(rank, bench.device) for rank in range(bench.size)]
+    obj = everyones[bench.rank]
+    sides = _both(bench, "all_gather", obj, **options)
+    if bench.mpi:
+        from mpi4py.util import pkl5
+
+        sides["mpi4py"] = partial(bench.mpi.allgather, obj)
+        sides["pkl5"] = partial(pkl5.Intracomm(bench.mpi).allgather, obj)
+    sides["floor"] = _floor(bench, [len(pickle.dumps(entry)) for entry in everyones])
+    return bench.race(sides, everyones)
+
+
+def objects(bench):
+    """all_gather_object on each kind of object."""
+    for name, make in OBJECTS.items():
+        if bench.size == 2 or make is not workloads.records:
+            yield name, "s", _race_all_gather(bench, make)
+    name = "64 MiB of NumPy arrays, copy=False"
+    yield name, "s", _race_all_gather(bench, workloads.arrays, copy=False)
+
+
+def scale(bench):
+    """A small all-gather and a large broadcast as the group grows."""
+    yield "all_gather, a 4-key dict", "s", _race_all_gather(bench, workloads.small)
+    obj = torch.ones(MIB, device=bench.device)
+    yield "broadcast, 4 MiB", "s", bench.race(_both(bench, "broadcast", obj), [obj])
+
+
+def _race_operation(bench, operation, obj, **kwargs):
+    expected = workloads.expected(operation, obj, bench.rank, bench.size)
+    return bench.race(_both(bench, operation, obj), expected, **kwargs)
+
+
+def operations(bench):
+    """The other calls, small and large."""
+    for name in ("a 4-key dict", "16 tensors of 4 MiB"):
+        for operation in ("round_trip", "broadcast", "gather", "scatter"):
+            obj = OBJECTS[name](0, bench.device)
+            yield f"{operation}, {name}", "s", _race_operation(bench, operation, obj)
+
+
+def sweep(bench):
+    """Every call from 8 bytes to 256 MiB, as a tensor and as plain bytes."""
+    for kind in ("tensor", "bytes"):
+        for nbytes in [8, *(2**power for power in (10, 13, 16, 17, 20, 22, 24, 26, 28))]:
+            tensor = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
+            obj = tensor if kind == "tensor" else b"x" * nbytes
+            for operation in ("all_gather", "gather", "broadcast", "scatter", "round_trip"):
+                times = _race_operation(bench, operation, obj, rounds=3 if nbytes > MIB else 5)
+                yield f"{operation}, {kind}, {nbytes}", "s", times
+
+
+def overlap(bench):
+    """100 steps that each sleep 0 to 40 ms and gather 200 records; floor gathers nothing."""
+    yield "flat records", "s", _race_loop(bench, workloads.flat_records)
+    yield "records that each hold a list", "s", _race_loop(bench, workloads.records)
+
+
+def _race_loop(bench, make):
+    pauses = random.Random(bench.rank).choices([ms / 1000 for ms in range(41)], k=100)
+    everyones = [make(rank, count=200) for rank in range(bench.size)]
+    obj, channel = everyones[bench.rank], _channel(bench)
+
+    def loop(gather):
+        results = []
+        for pause in pauses:
+            time.sleep(pause)
+            results.append(gather())
+        return results
+
+    def overlapped():
+        out = lambda: [None] * bench.size  # noqa: E731
+        futures = loop(lambda: asyncobj.all_gather_object(out(), obj, channel, async_op=True))
+        return torch.futures.wait_all(futures)
+
+    sides = {
+        "floor": partial(loop, lambda: None),
+        "torch": partial(loop, _both(bench, "all_gather", obj)["torch"]),
+        "asyncobj": overlapped,
+    }
+    return bench.race(sides, [everyones] * 100, rounds=3)
+
+
+def flight(bench):
+    """The cost of each small call when many are in flight."""
+    channel, obj = _channel(bench), workloads.small(0)
+
+    def burst(count):
+        for _ in range(10_000 // count):
+            for future in [channel.all_gather(obj) for _ in range(count)]:
+                result = future.wait()
+        return result
+
+    times = bench.race({n: partial(burst, n) for n in (1, 1000, 10_000)}, [obj] * bench.size)
+    for count, total in times.items():
+        yield f"{count} in flight", "s", {"asyncobj": total / 10_000}
+
+
+def hold(bench):
+    """How long an asynchronous call holds its caller; floor is one clone of the tensors."""
+    channel = _channel(bench)
+    for name, repeats in [("a 4-key dict", 2000), ("16 tensors of 4 MiB", 21)]:
+        obj = OBJECTS[name](bench.rank, bench.device)
+        held, cloned = [], []
+        for _ in range(repeats):
+            began = time.perf_counter()
+            future = asyncobj.all_gather_object([None] * bench.size, obj, channel, async_op=True)
+            held.append(time.perf_counter() - began)
+            future.wait()
+            del future
+            if isinstance(obj, list):
+                cloned.append(bench.time(lambda obj=obj: [t.clone() for t in obj], 1))
+        samples = {"asyncobj": held} | ({"floor": cloned} if cloned else {})
+        yield name, "s", {k: bench.slowest(statistics.median(v)) for k, v in samples.items()}
+
+
+def memory(bench):
+    """Peak extra memory on the worst rank, in units of the result's size."""
+    for name, result in [
+        ("16 tensors of 4 MiB", bench.size),
+        ("64 MiB on rank 0, an int elsewhere", 1),
+    ]:
+        sides = _both(bench, "all_gather", OBJECTS[name](bench.rank, bench.device))
+        peaks = {side: bench.slowest(bench.peak_bytes(call)) for side, call in sides.items()}
+        yield name, "x", {side: peak / (result * 64 * MIB) for side, peak in peaks.items()}
+    sides = _both(bench, "gather", workloads.tensors(bench.rank, bench.device))
+    peaks = {side: bench.peak_bytes(call) * (bench.rank > 0) for side, call in sides.items()}
+    senders = {side: bench.slowest(peak) / (64 * MIB) for side, peak in peaks.items()}
+    yield "a sender to a gather, in units of its own object", "x", senders
+
+
+def stalls(bench):
+    """The longest pause of other work while 100,000 records arrive, and a call beside busy Python."""
+    channel = _channel(bench)
+    obj = workloads.records(0) if bench.rank == 0 else None
+
+    async def longest_pause(future, pause):
+        longest, last = 0.0, time.perf_counter()
+        while not future.done():
+            await pause()
+            longest, last = max(longest, (now := time.perf_counter()) - last), now
+        assert len(future.wait()) == 100_000
+        return longest
+
+    async def compute():
+        np.sin(np.arange(1000))
+
+    for name, pause in [("an asyncio loop", partial(asyncio.sleep, 0.001)), ("a thread", compute)]:
+        runs = [asyncio.run(longest_pause(channel.broadcast(obj), pause)) for _ in range(15)]
+        yield f"{name}, median run", "s", {"asyncobj": bench.slowest(statistics.median(runs))}
+        yield f"{name}, worst run", "s", {"asyncobj": bench.slowest(max(runs))}
+
+    def beside_python(start):
+        done = start()
+        while not done():
+            sum(range(100))
+
+    def in_thread():
+        thread = threading.Thread(target=_both(bench, "all_gather", 1)["torch"])
+        thread.start()
+        return lambda: not thread.is_alive()
+
+    sides = {"torch": in_thread, "asyncobj": lambda: channel.all_gather(1).done}
+    sides = {name: partial(beside_python, start) for name, start in sides.items()}
+    yield "a small call beside pure Python (torch: in a thread)", "s", bench.race(sides, None)
+
+
+# Each suite's group sizes.
+SUITES = {
+    objects: (2, 4),
+    operations: (2,),
+    overlap: (4,),
+    flight: (2,),
+    hold: (2,),
+    memory: (4,),
+    stalls: (2,),
+    scale: (2, 4, 8, 16, 32),
+    sweep: (2,),
+}

@@ -1,0 +1,20 @@
+"""Makes ranks on one machine act as if they were on several, for tests and benchmarks."""
+
+import os
+
+import torch
+
+from asyncobj._net import address
+
+
+def pretend_host(number):
+    """Listen on a loopback address of this number's own. Different addresses talk by TCP."""
+    real = address._address_of
+    address._address_of = lambda name: f"127.0.0.{number + 1}" if name == "lo" else real(name)
+
+
+def share_gpus(rank, size):
+    """Choose this rank's GPU. NCCL lets ranks share one if they seem to be on different hosts."""
+    if torch.cuda.device_count() < size:
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return (rank + 1) % torch.cuda.device_count()  # never the rank itself, given two
