@@ -21,6 +21,7 @@ rebuild_wrapper = _torch._utils._rebuild_wrapper_subclass
 rebuild_quantized = _torch._utils._rebuild_qtensor
 rebuild_dense = _torch._utils._rebuild_tensor_v2
 rebuild_dense_with_dtype = _torch._utils._rebuild_tensor_v3
+NativeFuture = _torch._C.Future  # the base of torch.futures.Future, and what C++ hands out
 in_dispatch_mode: Callable[[], int] = _torch._C._len_torch_dispatch_stack
 
 # Renamed in torch 2.13, where the old name warns.

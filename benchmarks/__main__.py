@@ -15,6 +15,7 @@ import torch.distributed as dist
 from benchmarks.measure import Bench
 from benchmarks.suites import SUITES
 from tests.hosts import pretend_host, share_gpus
+from tests.namespaces import Network
 
 TIME_LIMIT = 1800
 BY_NAME = {suite.__name__: suite for suite in SUITES}
@@ -29,6 +30,7 @@ def parse_arguments():
     parser.add_argument("--transport", default="host", choices=["host", "group"])
     parser.add_argument("--ranks", type=int, nargs="+", help="instead of each suite's own sizes")
     parser.add_argument("--mpi", choices=MPI_LINKS, help="add mpi4py; tcp puts asyncobj on TCP too")
+    parser.add_argument("--delay", type=float, help="ms each way between network namespaces (root)")
     parser.add_argument("--json", help="append the rows to this JSON Lines file")
     parser.add_argument(
         "--join", action="store_true", help="be one rank, as torchrun or mpirun set"
@@ -69,21 +71,34 @@ def report(args, row):
     print(f"{row['ranks']:3} ranks  {row['case']:<38} {gain}  {cells}", flush=True)
     if args.json:
         with open(args.json, "a") as file:
-            print(json.dumps(row | {"mpi": args.mpi}), file=file)
+            print(json.dumps(row | {"mpi": args.mpi, "delay": args.delay}), file=file)
 
 
 def launch(args, suite, size):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+    one_rank = ["-m", "benchmarks", suite, "--join"]
+    for option in ("backend", "device", "transport", "mpi", "delay", "json"):
+        one_rank += [f"--{option}", str(value)] if (value := getattr(args, option)) else []
     if args.mpi:
-        command = ["mpirun", "-np", str(size), "--oversubscribe", "--bind-to", "none"]
-        command += ["--allow-run-as-root", "--mca", "btl", MPI_LINKS[args.mpi]]
-        command += ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
-        command += ["--mca", "pml", "ob1", sys.executable, "-m", "benchmarks", suite, "--join"]
-        for option in ("backend", "device", "transport", "mpi", "json"):
-            command += [f"--{option}", value] if (value := getattr(args, option)) else []
-        return subprocess.run(command, check=True, timeout=TIME_LIMIT)
+        launch_with_mpi(args.mpi, size, one_rank)
+    elif args.delay is not None:
+        with Network(size, args.delay / 1000) as network:
+            if any(process.wait(TIME_LIMIT) for process in network.start(*one_rank)):
+                sys.exit(f"{suite} failed")
+    else:
+        launch_by_fork(args, suite, size)
+
+
+def launch_with_mpi(link, size, one_rank):
+    command = ["mpirun", "-np", str(size), "--oversubscribe", "--bind-to", "none"]
+    command += ["--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", MPI_LINKS[link]]
+    command += ["--mca", "btl_tcp_if_include", "lo", "--mca", "oob_tcp_if_include", "lo"]
+    subprocess.run([*command, sys.executable, *one_rank], check=True, timeout=TIME_LIMIT)
+
+
+def launch_by_fork(args, suite, size):
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(args, suite, r, size)) for r in range(size)]
     for process in ranks:

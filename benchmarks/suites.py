@@ -176,7 +176,7 @@ def memory(bench):
 
 
 def stalls(bench):
-    """The longest pause of other work while 100,000 records arrive, and a call beside busy Python."""
+    """The longest pause of other work while 100,000 records arrive; a call beside busy Python."""
     channel = _channel(bench)
     obj = workloads.records(0) if bench.rank == 0 else None
 

@@ -3,21 +3,18 @@
 torchrun --standalone --nproc-per-node 3 examples/demo.py
 """
 
-import os
 import time
 
 import torch
 import torch.distributed as dist
+from common import start
 
 import asyncobj
 
-if torch.cuda.is_available():
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.set_default_device("cuda")
-dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+device = start()
 rank, size = dist.get_rank(), dist.get_world_size()
 
-x = torch.randn(384, 384)
+x = torch.randn(384, 384, device=device)
 for step in range(5):
     metrics = {"rank": rank, "step": step, "sample": x[0, :4]}
     gathered = [None] * size

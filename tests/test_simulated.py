@@ -208,9 +208,9 @@ def match_by_timing(monkeypatch):
 
     def planted(self, peer, frame):
         for call in self.calls.values():
-            if call.work and call.work.kind == frame.kind == wire.PAYLOAD:
-                if peer in call.work.unheard:
-                    frame = frame._replace(channel=call.channel, seq=call.seq)
+            work = call.work
+            if work and work.kind == frame.kind == wire.PAYLOAD and peer in work.unheard:
+                frame = frame._replace(channel=call.channel, seq=call.seq)
         receive(self, peer, frame)
 
     monkeypatch.setattr(Collectives, "receive", planted)

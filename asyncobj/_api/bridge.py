@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from asyncobj import _devices
+from asyncobj import _devices, _torch
 from asyncobj._runtime import completion
 from asyncobj._runtime.future import Future
 
@@ -45,7 +45,7 @@ def wrap(x: "torch.futures.Future[Any] | dist.Work") -> "asyncio.Future[Any]":
 
 def _follow(x: Any) -> Future[Any]:
     future: Future[Any] = Future()
-    if isinstance(x, torch._C.Future):
+    if isinstance(x, _torch.NativeFuture):
         x.add_done_callback(lambda _: future._settle())
     elif isinstance(x, dist.Work):
         stream = _devices.current_stream()

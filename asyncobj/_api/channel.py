@@ -4,7 +4,6 @@ import dataclasses
 import operator
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeVar
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from asyncobj._api.collector import Collector
 from asyncobj._protocol.call import Op
-from asyncobj._runtime import options, sessions
+from asyncobj._runtime import call_site, options, sessions
 from asyncobj._runtime.future import Future, finished
 from asyncobj._runtime.options import Device, Options, Timeout
 from asyncobj._runtime.request import Request
@@ -257,9 +256,7 @@ def is_outsider(group: Any) -> bool:
 
 
 def warn_outsider(operation: str) -> None:
-    warnings.warn(
-        f"{operation} does nothing on a rank that does not belong to the given group", stacklevel=5
-    )
+    call_site.warn(f"{operation} does nothing on a rank that does not belong to the given group")
 
 
 def _choose_transport(transport: str) -> str:
@@ -269,10 +266,9 @@ def _choose_transport(transport: str) -> str:
         return transport
     if dist.is_gloo_available():
         return "host"
-    warnings.warn(
+    call_site.warn(
         'torch was built without Gloo, so asyncobj uses transport="group", where calls wait for '
-        'the other ranks\' sizes; pass transport="host" for private connections',
-        stacklevel=3,
+        'the other ranks\' sizes; pass transport="host" for private connections'
     )
     return "group"
 

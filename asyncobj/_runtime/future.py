@@ -11,6 +11,7 @@ import copy
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Generator
 from functools import partial
@@ -53,13 +54,11 @@ class _Failure:
     cannot see that cycle through C++.
     """
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, origin: object) -> None:
         self._error = clone(error)
-        message = "nobody read this failed future: %s: %s"
-        log = weakref.finalize(
-            self, workers.logger.error, message, type(error).__name__, self._error
-        )
-        self.mark_read = log.detach
+        text = "".join(traceback.format_exception_only(error)).strip()
+        message = f"{origin} failed and nobody read the error: {text}"
+        self.mark_read = weakref.finalize(self, workers.logger.error, message).detach
 
     def raise_copy(self, _: object) -> NoReturn:
         self.mark_read()
@@ -81,7 +80,7 @@ class Future(torch.futures.Future[T]):
     _trace: Trace | None = None
 
     def __init__(self) -> None:
-        torch._C.Future.__init__(self, [])
+        _torch.NativeFuture.__init__(self, [])
         self._listeners: list[Callable[[], object]] = []
         self._waiters: list[object] = []
         self._unpublished = True
@@ -236,9 +235,11 @@ class Future(torch.futures.Future[T]):
                 return
             listener()
 
-    def _settle(self, value: Any = None, error: BaseException | None = None) -> bool:
+    def _settle(
+        self, value: Any = None, error: BaseException | None = None, origin: object = "a future"
+    ) -> bool:
         """Set the outcome, unless there is one. Return whether this did."""
-        outcome = _Outcome(value) if error is None else _failed(error)
+        outcome = _Outcome(value) if error is None else _failed(error, origin)
         if self.__dict__.setdefault("_outcome", outcome) is not outcome:
             if outcome.failure:
                 outcome.failure.mark_read()
@@ -252,7 +253,7 @@ class Future(torch.futures.Future[T]):
         """Fail quietly, in place of any outcome that nobody has read."""
         if not self._settle(error=error):
             self._mark_read()
-            self._outcome = _failed(error)
+            self._outcome = _failed(error, "")
         self._mark_read()
 
     def _complete(self, value: Any, error: BaseException | None) -> None:
@@ -270,7 +271,7 @@ class Future(torch.futures.Future[T]):
         if self._outcome.failure:
             _torch.set_future_error(self, self._outcome.failure.raise_copy)
         else:
-            torch._C.Future.set_result(self, self._outcome.value)
+            _torch.NativeFuture.set_result(self, self._outcome.value)
 
 
 def finished(value: T) -> Future[T]:
@@ -290,5 +291,5 @@ def clone(error: BaseException) -> BaseException:
     return twin
 
 
-def _failed(error: BaseException) -> _Outcome:
-    return _Outcome(None, error, error.__traceback__, _Failure(error))
+def _failed(error: BaseException, origin: object) -> _Outcome:
+    return _Outcome(None, error, error.__traceback__, _Failure(error, origin))

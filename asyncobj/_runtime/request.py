@@ -4,8 +4,6 @@ Between the two a transport has it. It stays among the transport's pending calls
 done and the transport has let go of its memory.
 """
 
-import os
-import sys
 import threading
 import time
 import traceback
@@ -23,7 +21,7 @@ from asyncobj._protocol import wire
 from asyncobj._protocol.call import FROM_ROOT, ONE_EACH, TO_EVERYONE, TO_ROOT, Call, Op
 from asyncobj._protocol.streams import MAX_TAG
 from asyncobj._protocol.wire import EVERYONE, Record
-from asyncobj._runtime import options, trace, workers
+from asyncobj._runtime import call_site, options, trace, workers
 from asyncobj._runtime.future import Future
 from asyncobj._runtime.options import Options
 
@@ -31,11 +29,6 @@ END = object()  # what a collector's receive gives once its rank has closed
 
 _QUICK_BYTES = 2**16  # about a millisecond of unpickling
 _ONE_OBJECT = FROM_ROOT | {Op.RECV, Op.REDUCE, Op.ALL_REDUCE}
-_NOT_USER_CODE = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.join(os.path.dirname(torch.__file__), "_dynamo"),
-    os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
-)
 
 
 class Transport(Protocol):
@@ -81,10 +74,7 @@ class Request(Call):
         self.future._source = self
         self._trace = self.future._trace = trace.Trace(operation) if trace.is_wanted() else None
         self._lock = threading.RLock()
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
-            frame = frame.f_back
-        self.site = frame.f_code.co_filename, frame.f_lineno
+        self.site = call_site.find()
 
     @property
     def call_site(self) -> str:
@@ -255,7 +245,7 @@ class Request(Call):
                 future._source = None
             if self._released:
                 self.transport.pending.pop(self, None)
-            future._settle(value if self.answer is None else self.answer, error)
+            future._settle(value if self.answer is None else self.answer, error, self)
         if self._released:
             self.transport.pending.pop(self, None)
         if self._trace:

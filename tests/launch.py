@@ -1,0 +1,53 @@
+"""Starts whole interpreters, with a time limit."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TIME_LIMIT = 200
+
+
+def environment(**extra):
+    base = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    return os.environ | base | {name: str(value) for name, value in extra.items()}
+
+
+def torchrun(ranks, *args, cwd=ROOT, **env):
+    """Return the output of a run that must succeed."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks), *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env=environment(**env), **pipes) as process:
+        try:
+            output = process.communicate(timeout=TIME_LIMIT)[0]
+        finally:
+            process.send_signal(signal.SIGTERM)  # torchrun then ends its workers
+    assert process.returncode == 0 and "terminate called" not in output, output
+    return output
+
+
+def run_program(name, folder, limit=25):
+    """Run one of programs.py on two ranks. Return their exit codes and their output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "FOLDER": folder}
+    with open(folder / "output", "a") as log:
+        command = [sys.executable, "-m", "tests.programs", name]
+        processes = [
+            subprocess.Popen(command, env=environment(RANK=rank, **shared), stdout=log, stderr=log)
+            for rank in range(2)
+        ]
+    give_up_at = time.monotonic() + limit
+    try:
+        for rank, process in enumerate(processes):
+            process.wait(give_up_at - time.monotonic())
+            (folder / f"ended {rank}").touch()
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], (folder / "output").read_text()

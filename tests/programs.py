@@ -1,0 +1,115 @@
+"""Whole programs for test_lifecycle.py, where how the interpreter ends is what matters.
+
+python -m tests.programs NAME, with torchrun's variables set.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import asyncobj
+from asyncobj import Channel
+
+RANK = int(os.environ["RANK"])
+FOLDER = Path(os.environ["FOLDER"])
+
+
+def until(name):
+    while not (FOLDER / name).exists():
+        time.sleep(0.01)
+
+
+def unmatched_receive():
+    Channel().barrier().wait()
+    Channel().recv(1 - RANK)
+    Channel().all_gather(torch.ones(10**6))
+    sys.exit(RANK * 3)
+
+
+def right_after_a_send():
+    if RANK == 0:
+        Channel().send("small", 1)
+        Channel().send(torch.ones(10**7), 1)
+        (FOLDER / "sent").touch()
+    else:
+        until("sent")
+        assert Channel().recv(0).wait() == "small"
+        assert Channel().recv(0).wait().sum() == 10**7
+
+
+def uncaught_while_connecting():
+    if RANK == 0:
+        Channel().all_gather(1)
+        Channel().send(1, 1)
+        raise KeyError("uncaught")
+    until("ended 0")
+
+
+def uncaught_wrong_argument():
+    dist.barrier()
+    with contextlib.suppress(asyncobj.RemoteError):
+        Channel().gather(1, root=5 * RANK).wait()
+        sys.exit(9)
+
+
+def ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    Channel().barrier().wait()
+    if RANK == 0:
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        asyncobj.all_gather_object([None, None], torch.ones(10**6))
+    until("ended 0")
+
+
+def killed_root():
+    Channel().barrier().wait()
+    dist.barrier()
+    if RANK == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        Channel().broadcast().wait()
+    except asyncobj.PeerLostError:
+        sys.exit(7)
+
+
+def destroy_and_init_again():
+    channel = Channel()
+    for life in range(3):
+        future = channel.all_gather(torch.full((10**5,), life))
+        if life == 1:
+            channel.recv(1 - RANK)
+        dist.destroy_process_group()
+        assert [t[0] for t in future.wait()] == [life] * 2
+        dist.init_process_group("gloo", f"file://{FOLDER}/{life}", rank=RANK, world_size=2)
+    assert channel.all_gather(RANK).wait() == [0, 1]
+
+
+def restart():
+    """Under torchrun, whose store outlives the workers."""
+    first_life = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    time.sleep(0.3 * RANK)  # so that rank 0 meets rank 1's old card
+    assert Channel().all_gather((RANK, first_life)).wait() == [(0, first_life), (1, first_life)]
+    if first_life:
+        if RANK == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        Channel().barrier().wait()
+    (FOLDER / f"restarted {RANK}").touch()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "restart":
+        # Gloo's own rendezvous trips over its stale keys, so this group has no backend.
+        store, rank, size = next(dist.rendezvous("env://"))
+        group = dist.ProcessGroup(store, rank, size)
+        Channel = lambda: asyncobj.Channel(group)  # noqa: E731
+    else:
+        dist.init_process_group("gloo")
+    globals()[sys.argv[1]]()
+    (FOLDER / f"returned {RANK}").touch()

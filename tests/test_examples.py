@@ -1,0 +1,55 @@
+"""The examples and the README's code, started as a user would start them."""
+
+import json
+import re
+
+import pytest
+
+from tests.launch import ROOT, torchrun
+
+
+def test_the_readme(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "readme.py").write_text(code)
+    assert "[{'rank': 0, 'loss': 0.5}, {'rank': 1, 'loss': 0.5}]" in torchrun(
+        2, tmp_path / "readme.py"
+    )
+
+
+def test_demo():
+    assert "step 4: gathered from 2 ranks" in torchrun(2, "examples/demo.py")
+
+
+def test_train_digits():
+    pytest.importorskip("sklearn")
+    accuracies = re.findall(r"accuracy ([\d.]+)", torchrun(2, "examples/train_digits.py"))
+    assert len(accuracies) == 4 and float(accuracies[-1]) > 0.9
+
+
+def test_faults():
+    output = torchrun(3, "examples/faults.py")
+    for expected in [
+        "DeadlineError: .*waiting for rank 2,",
+        "RemoteError: .*failed on rank 2",
+        r"still works\n\[0, 1, 2\]",
+        r"MismatchError: .*\n.*\n  rank 2: barrier\(\)",
+        "PeerLostError: .*needs rank 2,",
+    ]:
+        assert re.search(expected, output), output
+
+
+def test_evaluate_sentiment(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from evaluate_sentiment import MODEL, TEXTS
+
+    try:
+        classify = transformers.pipeline("text-classification", MODEL, device="cpu")
+    except OSError as error:
+        pytest.skip(f"the model cannot be had: {error}")
+    torchrun(2, "examples/evaluate_sentiment.py", tmp_path / "out.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert len(TEXTS) % 2 and {line["rank"] for line in lines} == {0, 1}
+    assert sorted((line["index"], line["label"]) for line in lines) == [
+        (index, output["label"]) for index, output in enumerate(classify(TEXTS))
+    ]

@@ -1,0 +1,174 @@
+"""Exit, re-init, restart, fork, and what the library holds meanwhile."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import asyncobj
+from asyncobj import Channel
+from tests.launch import run_program, torchrun
+from tests.objects import Unloadable, Unpicklable
+from tests.ranks import die, eventually, on_ranks, post, until
+
+
+@pytest.mark.parametrize(
+    ("program", "codes"),
+    [
+        ("unmatched_receive", [0, 3]),
+        ("right_after_a_send", [0, 0]),
+        ("uncaught_while_connecting", [1, 0]),
+        ("uncaught_wrong_argument", [0, 1]),
+        ("ctrl_c", [-signal.SIGINT, 0]),
+        ("killed_root", [-signal.SIGKILL, 7]),
+        ("destroy_and_init_again", [0, 0]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_programs_end_with_their_own_code_and_before_the_wait_at_exit(program, codes, tmp_path):
+    actual, output = run_program(program, tmp_path)
+    assert actual == codes and "terminate called" not in output, output
+
+
+def test_a_torchrun_restart_after_a_killed_worker(tmp_path):
+    torchrun(2, "--max-restarts", "1", "-m", "tests.programs", "restart", FOLDER=tmp_path)
+    assert (tmp_path / "restarted 0").exists() and (tmp_path / "restarted 1").exists()
+
+
+@on_ranks(3, fresh=True)
+def test_the_same_keys_serve_world_after_world(rank, size):
+    store = dist.group.WORLD.get_group_store()
+    dist.ProcessGroup.get_group_store = lambda _: store  # Gloo itself gets new keys each time
+    channel, kept = Channel(), []
+    for life in range(4):
+        kept += [dist.group.WORLD] * (life % 2)  # as a DDP model would
+        if life == 1:  # still dialling when the next world comes, whose rank 2 it must not meet
+            stale = channel.recv(2) if rank == 0 else None
+        else:
+            future = channel.all_gather((life, rank))
+        dist.destroy_process_group()
+        assert life == 1 or future.wait() == [(life, r) for r in range(size)]
+        keys = dist.PrefixStore(str(life), store)
+        dist.init_process_group("gloo", store=keys, rank=rank, world_size=size)
+        dist.barrier()
+    assert rank or not stale.done()
+
+
+@on_ranks(2, fresh=True)
+def test_a_destroyed_group_frees_its_threads_and_sockets(rank, size):
+    group = dist.new_group()
+    future = Channel(group).all_gather(torch.ones(10**6))
+    dist.destroy_process_group(group)
+    del group
+    assert len(future.wait()) == 2
+    eventually(
+        lambda: not {"asyncobj-io", "asyncobj-store"} & {t.name for t in threading.enumerate()}
+    )
+
+
+class Numbers(torch.utils.data.Dataset):
+    future = None
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        for use in (Channel().barrier, self.future.wait):
+            with pytest.raises(RuntimeError, match="fork"):
+                use()
+        return index
+
+
+@on_ranks(2)
+def test_forked_dataloader_workers_while_calls_are_pending(rank, size):
+    channel, numbers = Channel(), Numbers()
+    channel.barrier().wait()
+    numbers.future = channel.recv(1 - rank)
+    loader = torch.utils.data.DataLoader(numbers, num_workers=2, multiprocessing_context="fork")
+    futures = [channel.all_gather(batch + rank) for _ in range(2) for batch in loader]
+    assert torch.futures.wait_all(futures) == [[i, i + 1] for i in range(8)] * 2
+    channel.send("still works", 1 - rank)
+    assert numbers.future.wait() == "still works"
+
+
+@on_ranks(2, fresh=True)
+def test_a_forked_child_does_not_hide_its_parents_death(rank, size):
+    Channel().barrier().wait()
+    if rank == 1:
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(2.5,)).start()
+        until("receiving")
+        die()
+    future = Channel().recv(1)
+    post("receiving")
+    with pytest.raises(asyncobj.PeerLostError):
+        future.wait(2)
+
+
+def library_cpu_seconds():
+    threads = [t for t in threading.enumerate() if t.name.startswith("asyncobj")]
+    return {t: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads}
+
+
+@on_ranks(2)
+def test_an_idle_channel_uses_no_cpu(rank, size):
+    channel = Channel()
+    channel.all_gather(torch.ones(10**6)).wait()
+    unmatched = channel.recv(1 - rank)
+
+    def not_one_instruction_runs():
+        with contextlib.suppress(OSError):  # a spare worker has just left
+            before = library_cpu_seconds()
+            time.sleep(0.5)
+            return library_cpu_seconds() == before
+
+    eventually(not_one_instruction_runs, limit=5)
+    dist.barrier()
+    channel.send(1, 1 - rank)
+    assert unmatched.wait() == 1
+
+
+def held():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd")), threading.active_count()
+
+
+@on_ranks(2, fresh=True)
+def test_50000_calls_leave_nothing_behind(rank, size):
+    at_start = held()
+    channel = Channel()
+
+    def make_calls(count):
+        for _ in range(count // 200):
+            futures = [channel.all_gather(rank) for _ in range(186)]
+            futures += [channel.send(rank, 1 - rank, tag) for tag in range(4)]
+            futures += [channel.recv(1 - rank, tag) for tag in range(4)]
+            futures += [channel.gather(torch.ones(10**5)), channel.broadcast(torch.ones(2))]
+            futures += [channel.all_gather(Unloadable()), channel.recv(1 - rank, 9, timeout=0)]
+            futures += [channel.all_gather(Unpicklable() if rank else 0), channel.barrier()]
+            for future in futures:
+                with contextlib.suppress(Exception):
+                    future.wait()
+        eventually(lambda: threading.active_count() == at_start[1] + 4)
+        return held(), sys.getallocatedblocks(), resident_bytes()
+
+    warm = make_calls(5000)
+    after = make_calls(50_000)
+    assert after[0] == warm[0]
+    assert after[1] - warm[1] < 200, "one block per failed call would be 750"
+    assert after[2] - warm[2] < 2**24
+    dist.barrier()
+    asyncobj.close()
+    assert held() == at_start
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
