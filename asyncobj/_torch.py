@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -37,10 +38,19 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     return _torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def validate_sparse() -> None:
-    """Empty the list in which torch keeps every unpickled sparse tensor alive."""
-    if _torch._utils._sparse_tensors_to_validate:
-        _torch._utils._validate_loaded_sparse_tensors()
+_validate_sparse = _torch._utils._validate_loaded_sparse_tensors
+_VALIDATES_UNTRUSTED = "weights_only" in inspect.signature(_validate_sparse).parameters
+
+
+def validate_sparse(weights_only: bool) -> None:
+    """End a load as torch.load does, which empties a list that keeps sparse tensors alive."""
+    _validate_sparse(**{"weights_only": weights_only} if _VALIDATES_UNTRUSTED else {})
+
+
+def has_context(accelerator: str, index: int) -> bool:
+    """Return whether this process uses the device; true where torch cannot tell."""
+    test = getattr(_torch._C, f"_{accelerator}_hasPrimaryContext", None)
+    return test is None or bool(test(index))
 
 
 def load_restricted(file: IO[bytes], persistent_load: Callable[[Any], Any]) -> Any:

@@ -17,4 +17,6 @@ def share_gpus(rank, size):
     """Choose this rank's GPU. NCCL lets ranks share one if they seem to be on different hosts."""
     if torch.cuda.device_count() < size:
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    return (rank + 1) % torch.cuda.device_count()  # never the rank itself, given two
+    index = (rank + 1) % torch.cuda.device_count()  # never the rank itself, given two
+    os.environ["LOCAL_RANK"] = str(index)  # which newer torch binds the group to
+    return index

@@ -142,7 +142,7 @@ def _serve(pipe, rank, size, backend):
     else:
         store = dist.TCPStore("127.0.0.1", pipe.recv(), size, False, timeout)
     if "nccl" in backend:
-        os.environ["TEST_GPU"] = str(share_gpus(rank, size))
+        share_gpus(rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     del store
     while True:
@@ -174,5 +174,5 @@ def use_device(backend):
     """Make this rank's device current, and return it."""
     if "nccl" not in backend:
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["TEST_GPU"]))
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     return torch.device("cuda", torch.cuda.current_device())

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from asyncobj._codec import load
 from asyncobj._codec.dump import IN_BAND_BYTES, Capture
 from asyncobj._codec.gc_pause import collector_paused
 from tests.objects import assert_same
+from tests.ranks import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -167,8 +169,8 @@ def test_bare_storages():
 
 
 def test_sparse_tensors_do_not_pile_up():
-    assert round_trip(torch.eye(3).to_sparse()).is_sparse
-    assert not torch._utils._sparse_tensors_to_validate
+    result = weakref.ref(round_trip(torch.eye(3).to_sparse()))
+    eventually(lambda: result() is None, limit=5)
 
 
 @pytest.mark.parametrize("length", [load.LARGE_PICKLE - 100, load.LARGE_PICKLE + 100])

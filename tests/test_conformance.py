@@ -380,6 +380,16 @@ async def test_await_leaves_the_loop_running(rank, size, backend, transport):
         assert_same(result, [sample(src + i, 300_000, device) for src in range(size)])
 
 
+@on_ranks(2)
+def test_a_call_pending_at_destruction_finishes(rank, size, backend, transport):
+    device = use_device(backend)
+    group = dist.new_group()
+    future = Channel(group, transport=transport).all_gather(sample(rank, 5_000_000, device))
+    dist.destroy_process_group(group)
+    del group
+    assert_same(future.wait(), [sample(src, 5_000_000, device) for src in range(size)])
+
+
 @on_ranks(5)
 def test_subgroups(rank, size, backend, transport):
     use_device(backend)

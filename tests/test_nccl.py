@@ -22,8 +22,11 @@ def contexts():
     return [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
 
 
+@pytest.mark.parametrize("cuda_started", [False, True])
 @on_ranks(2, fresh=True)
-def test_objects_without_gpu_tensors_touch_no_gpu(rank, size, backend):
+def test_objects_without_gpu_tensors_touch_no_gpu(rank, size, backend, cuda_started):
+    if cuda_started:
+        torch.cuda.init()
     before = contexts()
     objs = [sample(src, 10**6) for src in range(size)]
     assert_same(Channel().all_gather(objs[rank]).wait(), objs)

@@ -92,6 +92,8 @@ def test_torchs_storages_loader_and_modes():
         with _torch.real_tensors():
             assert type(torch.ones(1)) is torch.Tensor and not torch.ones(1).is_inference()
     assert not _torch.is_profiling()
+    assert hasattr(torch._C, "_cuda_hasPrimaryContext") or not torch.version.cuda
+    assert _torch.has_context("other", 0)
 
 
 @on_ranks(1)

@@ -41,7 +41,8 @@ def test_any_dtype_and_shape_in_order_with_torchs_collectives(rank, size, backen
 @on_ranks(2)
 async def test_await_does_not_block_the_loop(rank, size, backend):
     device = use_device(backend)
-    dist.all_reduce(torch.ones(1, device=device))  # NCCL's first launch waits for all ranks
+    warm_up = [[torch.zeros(2, device=device)] for _ in range(size + 1)]
+    all_gather_coalesced(warm_up[1:], warm_up[0])  # NCCL's first launch of a kind waits for all
     if rank == 1:
         until("the loop runs")
     with torch.inference_mode():

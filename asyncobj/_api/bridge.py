@@ -48,7 +48,7 @@ def _follow(x: Any) -> Future[Any]:
     if isinstance(x, _torch.NativeFuture):
         x.add_done_callback(lambda _: future._settle())
     elif isinstance(x, dist.Work):
-        stream = _devices.current_stream()
+        stream = _devices.caller().stream
 
         def finish() -> None:
             future.set_result(x.get_future().wait() if completion.has_future(x) else None)

@@ -141,7 +141,7 @@ class Collector(Generic[T]):
     def _receive(self, rank: int) -> None:
         call = self._receives[rank] = self._request(Op.RECV, "next", rank)
         # Any thread may be posting this one, but the items go where the user's call was made.
-        call.site, call.stream = self._opening.site, self._opening.stream
+        call.site, call.caller = self._opening.site, self._opening.caller
         call.future._listen(partial(self._on_received, rank, call.future))
         call.transport.submit(call, None)
 
@@ -175,8 +175,7 @@ class Collector(Generic[T]):
                     call.fail(clone(error))
                 receives, self._receives = self._receives, {}
                 for call in receives.values():
-                    call.fail(clone(error))
-                    call.transport.withdraw(call)
+                    call.withdraw()
         self._signal._settle()
 
     def _signal_to_wait_for(self) -> Future[None] | None:

@@ -132,22 +132,26 @@ def _gather(
 ) -> Future[T] | None:
     """Gather bytes, which every backend takes whatever the dtype."""
     group = channel._resolve()
+    future: Future[T] = Future()
     if group is None or not len(mine):
         everyone[: len(mine)].copy_(mine)
         value = result()
-        return finished(value) if async_op else None
+        if async_op:
+            completion.when(
+                _devices.mark(mine.device), lambda error: future._complete(value, error)
+            )
+        return future if async_op else None
     work = _torch.all_gather_flat(everyone, mine, group=group, async_op=async_op)
     if not async_op:
         result()
         return None
-    future: Future[T] = Future()
 
     def finish() -> None:
         with _devices.on_side_stream(mine.device):
             value = result()
         future.set_result(value)
 
-    completion.after([work], mine.device, finish, future.set_exception)
+    completion.after([work], mine.device, finish, future.set_exception, keep=group)
     return future
 
 

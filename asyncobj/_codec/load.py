@@ -24,21 +24,17 @@ _local = threading.local()
 
 
 class Arrival:
-    """Loads one call's objects. When its `with` block ends, they are ready on every stream.
+    """Loads one call's objects. When its `with` block ends, they are ready on every stream."""
 
-    `stream` is the caller's at the time of the call.
-    """
-
-    def __init__(self, map_location: torch.device | None, stream: torch.Stream | None) -> None:
+    def __init__(self, map_location: torch.device | None, caller: _devices.Caller) -> None:
         self.map_location = map_location
-        self._stream = stream
-        self._users: dict[torch.device, torch.Stream | None] = {}
+        self._caller = caller
+        self._streams: dict[torch.device, torch.Stream] = {}
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         _local.arrival = self
-        if self._stream is not None:  # for user code that unpickling runs
-            _devices.enter(self._stream.device)
+        self._caller.enter()
 
     def __exit__(self, *_: object) -> None:
         _local.arrival = None
@@ -58,42 +54,35 @@ class Arrival:
         try:
             return load_one() if count is None else [load_one() for _ in range(count)]
         finally:
-            _torch.validate_sparse()
-
-    def leave_side_streams(self) -> None:
-        """Go on with the user's streams, to which tensors that user code makes must belong."""
-        self._cleanup.close()
-        for stream in self._users.values():
-            if stream is not None:
-                self._cleanup.enter_context(_devices.on_stream(stream))
+            _torch.validate_sparse(weights_only)
 
     def device(self, on_accelerator: bool) -> torch.device:
         if self.map_location is not None:
-            return _devices.resolve(self.map_location, self._stream)
-        return _devices.device_of(self._stream) if on_accelerator else _devices.CPU
+            return self._caller.resolve(self.map_location)
+        return self._caller.device() if on_accelerator else _devices.CPU
 
     def storage(self, data: _Data, on_accelerator: bool) -> torch.UntypedStorage:
         target = self.device(on_accelerator)
         if isinstance(data, torch.Tensor):
             source = data
-            self._use(source.device)
         elif target.type == "cpu":
             return memory.storage_of(memory.owned(memoryview(data)))
         else:
             source = memory.as_tensor(memoryview(data))
-        user = self._use(target)
-        moved = torch.empty_like(source, device=target).copy_(source)
-        if user is not None:
-            # Made on a side stream: keep its memory from reuse while the user's stream needs it.
-            moved.record_stream(user)
+        to_accelerator = target.type == _devices.accelerator()
+        with _devices.on_side_stream(target if to_accelerator else source.device):
+            moved = torch.empty_like(source, device=target).copy_(source)
+        if to_accelerator:
+            # Keeps the side stream from reusing this memory while the caller's stream needs it.
+            moved.record_stream(self._join_callers_stream(target))
         return moved.untyped_storage()
 
-    def _use(self, device: torch.device) -> torch.Stream | None:
-        if device not in self._users:
-            default = self._cleanup.enter_context(_devices.on_side_stream(device))
-            on_callers = self._stream is not None and self._stream.device == device
-            self._users[device] = self._stream if on_callers else default
-        return self._users[device]
+    def _join_callers_stream(self, device: torch.device) -> torch.Stream:
+        """Tensors that a `__setstate__` or a fold makes from here on must belong to that stream."""
+        if device not in self._streams:
+            self._streams[device] = self._caller.stream_on(device)
+            self._cleanup.enter_context(_devices.on_stream(self._streams[device]))
+        return self._streams[device]
 
 
 def tensor(

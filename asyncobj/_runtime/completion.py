@@ -70,11 +70,18 @@ os.register_at_fork(after_in_child=_poller.__init__)  # type: ignore[misc]
 
 
 def after(
-    works: Sequence[Any], device: torch.device, finish: Callable[[], None], fail: Callable[..., Any]
+    works: Sequence[Any],
+    device: torch.device,
+    finish: Callable[[], None],
+    fail: Callable[[BaseException], None],
+    keep: object = None,
 ) -> None:
-    """Once `works` have run on `device`, call `finish` on a worker, or `fail` with the error."""
+    """Once `works` have run on `device`, call `finish` on a worker, or `fail` with the error.
 
-    def conclude(error: BaseException | None = None) -> None:
+    `keep` lives until then: a Work may point into its group without owning it.
+    """
+
+    def conclude(error: BaseException | None = None, _: object = keep) -> None:
         try:
             if error is None:
                 # On an accelerator, wait() only orders a stream; leaving this block drains it.

@@ -133,11 +133,10 @@ class Future(torch.futures.Future[T]):
 
     def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Call `callback(self)` on a worker thread once done, or at once if already done."""
-        stream = _devices.current_stream()
+        caller = _devices.caller()
 
         def run() -> None:
-            if stream is not None:
-                _devices.enter(stream.device)
+            caller.enter()
             try:
                 callback(self)
             except Exception:

@@ -48,8 +48,6 @@ class _Header(NamedTuple):
 
 
 class GroupTransport:
-    withdraws = False
-
     def __init__(self, group: Any, timeout: float) -> None:
         self.rank: int = group.rank()
         self.size: int = group.size()
@@ -67,9 +65,9 @@ class GroupTransport:
         try:
             if self._mismatch and call.op < Op.SEND:
                 raise refusal_after(call, self._mismatch)
-            device = _devices.resolve(call.device, call.stream) if call.device else _devices.CPU
+            device = call.caller.resolve(call.device) if call.device else _devices.CPU
             if self._on_accelerator and not call.device:
-                device = _devices.device_of(call.stream)
+                device = call.caller.device()
             captures = call.capture(copy=False, stage=False)  # packing makes the snapshot
             with _torch.real_tensors():
                 _Launch(call, group, device, captures).run()
@@ -80,9 +78,6 @@ class GroupTransport:
             if not isinstance(error, Exception):
                 raise
             call.fail(error)
-
-    def withdraw(self, call: Request) -> None:
-        raise NotImplementedError("a backend's receive cannot be withdrawn")
 
     def shut(self, store_lives_on: bool) -> None:
         self.closed = True
@@ -114,7 +109,7 @@ class _Launch:
         launch = {Op.SEND: self._send, Op.RECV: self._receive}.get(self.call.op, self._collective)
         works, parcels = launch()
         self.call.enter("payload")
-        call, device, held = self.call, self.device, self.data
+        call, device = self.call, self.device
 
         def finish() -> None:
             with _devices.on_side_stream(device):
@@ -122,11 +117,11 @@ class _Launch:
             call.release()
             call.deliver({s: Record(wire.SEGMENTS, s, call.rank, d) for s, d in segments.items()})
 
-        def fail(error: BaseException, _: object = held) -> None:
+        def fail(error: BaseException) -> None:
             call.release()
             call.fail(error)
 
-        completion.after(works, device, finish, fail)
+        completion.after(works, device, finish, fail, keep=(self.group, self.data))
 
     def _collective(self) -> tuple[list[Any], dict[int, torch.Tensor]]:
         call = self.call

@@ -31,8 +31,6 @@ _signal.argtypes = (ctypes.c_int, ctypes.c_uint64)
 
 
 class HostTransport:
-    withdraws = True
-
     def __init__(self, group: Any, timeout: float, replaced: Callable[[], bool]) -> None:
         store = HashStore() if group is None else group.get_group_store()
         self.rank: int = 0 if group is None else group.rank()
@@ -62,6 +60,8 @@ class HostTransport:
             call.offer(dst, capture.segments, capture.nbytes)
         if call.problem:
             call.offer_failure(call.problem)
+        if call.op is Op.RECV:
+            call.take_back = self._withdraw
         met = self._mesh.is_linked(call.root) if call.op >= Op.SEND else self._mesh.connector.known
         if not met and group is not None:
             call.store = group.get_group_store()
@@ -71,7 +71,7 @@ class HostTransport:
         elif marks:
             completion.when(lambda: all(mark() for mark in marks), partial(self._captured, call))
 
-    def withdraw(self, call: Request) -> None:
+    def _withdraw(self, call: Request) -> None:
         self._post(self._engine.streams.withdraw, call)
 
     def shut(self, store_lives_on: bool) -> None:

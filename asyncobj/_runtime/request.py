@@ -36,12 +36,9 @@ class Transport(Protocol):
     size: int
     timeout: float
     closed: bool
-    withdraws: bool
     pending: dict["Request", None]
 
     def submit(self, call: "Request", group: Any) -> None: ...
-
-    def withdraw(self, call: "Request") -> None: ...
 
     def shut(self, store_lives_on: bool) -> None:
         """Stop at once and free what is held. The caller fails what is still pending."""
@@ -56,6 +53,7 @@ class Request(Call):
     answer: Any = None  # the future's value, if not the objects or `out`
     problem: str | None = None  # why this rank cannot do its part, for the other ranks
     sent = received = 0
+    take_back: Callable[["Request"], None] | None = None  # set by a transport that can
     _released = False
     _overwritten: Any = ()
 
@@ -69,7 +67,7 @@ class Request(Call):
         self.map_location = options.map_location
         self.max_bytes = options.max_bytes
         self.objects: dict[int, Any] = {}  # by destination
-        self.stream = _devices.current_stream()
+        self.caller = _devices.caller()
         self.future: Future[Any] = Future()
         self.future._source = self
         self._trace = self.future._trace = trace.Trace(operation) if trace.is_wanted() else None
@@ -143,14 +141,12 @@ class Request(Call):
     def withdraw(self) -> None:
         """Give up a receive, even one whose message has come, as long as nobody has read it."""
         with self._lock:
-            if self.op is not Op.RECV or self.opener or self.future._source is None:
-                return
-            if not self.transport.withdraws:
+            if not self.take_back or self.future._source is None:
                 return
             for position, before in enumerate(self._overwritten):
                 self.out[position] = before
             self.future._overrule(ClosedError(f"{self} was withdrawn: its await was cancelled"))
-        self.transport.withdraw(self)
+        self.take_back(self)
 
     # On any thread.
 
@@ -194,13 +190,12 @@ class Request(Call):
             return None
 
     def _load(self, objects: Mapping[int, Record]) -> None:
-        arrival = load.Arrival(self.map_location, self.stream)
+        arrival = load.Arrival(self.map_location, self.caller)
         self.received = 0
         try:
             with arrival:
                 values = [self._load_one(arrival, record) for _, record in sorted(objects.items())]
                 if self.fold:
-                    arrival.leave_side_streams()
                     values = [reduce(self.fold, values)]
             self._conclude(values)
         except BaseException as error:
