@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from benchmarks.measure import Bench
 from benchmarks.suites import SUITES
-from tests.hosts import pretend_host, share_gpus
+from tests.hosts import LOCAL_ONLY, pretend_host, share_gpus
 from tests.namespaces import Network
 
 TIME_LIMIT = 1800
@@ -77,7 +77,7 @@ def report(args, row):
 def launch(args, suite, size):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_ONLY, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     one_rank = ["-m", "benchmarks", suite, "--join"]
     for option in ("backend", "device", "transport", "mpi", "delay", "json"):
         one_rank += [f"--{option}", str(value)] if (value := getattr(args, option)) else []

@@ -6,6 +6,9 @@ import torch
 
 from asyncobj._net import address
 
+# torch asks DNS for the name of each store connection's address, and a lost query costs 5 s.
+LOCAL_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
+
 
 def pretend_host(number):
     """Listen on a loopback address of this number's own. Different addresses talk by TCP."""

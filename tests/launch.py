@@ -8,12 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+from tests.hosts import LOCAL_ONLY
+
 ROOT = Path(__file__).parent.parent
 TIME_LIMIT = 200
 
 
 def environment(**extra):
-    base = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    base = LOCAL_ONLY | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     return os.environ | base | {name: str(value) for name, value in extra.items()}
 
 

@@ -58,6 +58,22 @@ def uncaught_wrong_argument():
         sys.exit(9)
 
 
+def uncaught_during_a_backend_send():
+    if RANK == 0:
+        # The peer leaves while this interpreter is finalising, which would wake a waiting thread.
+        sys.modules["slow to finalise"] = SlowToFinalise()
+        Channel(transport="group").send(1, 1)
+        raise KeyError("uncaught")
+    until("finalising")
+    os._exit(0)
+
+
+class SlowToFinalise:
+    def __del__(self, make=os.mkdir, path=str(FOLDER / "finalising"), sleep=time.sleep):
+        make(path)
+        sleep(0.5)
+
+
 def ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     Channel().barrier().wait()

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from tests.hosts import pretend_host, share_gpus
+from tests.hosts import LOCAL_ONLY, pretend_host, share_gpus
 
 TIME_LIMIT = float(os.environ.get("RANKS_TIME_LIMIT", 120))
 GROUP_TIMEOUT = 60
@@ -132,7 +132,7 @@ class Ranks:
 
 
 def _serve(pipe, rank, size, backend):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(LOCAL_ONLY)
     pretend_host(rank % 2)  # so that some links are TCP and some are Unix sockets
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=GROUP_TIMEOUT)

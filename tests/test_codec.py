@@ -78,7 +78,9 @@ KINDS = {
 def test_tensors_arrive_as_stock_pickle_delivers_them(kind, columns, options):
     tensor = KINDS[kind](torch.randn(4, columns))
     expected = pickle.loads(pickle.dumps(tensor))
-    with torch.serialization.safe_globals([Tagged, TwoTensor, Holder]):
+    with torch.serialization.safe_globals(
+        [Tagged, TwoTensor, Holder, torch._utils._rebuild_nested_tensor]
+    ):
         actual = round_trip({"deep": [Holder(tensor)]}, **options)["deep"][0].value
     if kind == "wrapper_subclass":
         assert type(actual) is TwoTensor
@@ -161,6 +163,29 @@ def test_arrays_arrive_writable_and_aligned(length, copy):
         assert_same(received, sent)
         assert received.flags.writeable and received.flags.aligned
         assert not np.shares_memory(received, sent)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_a_tensor_without_memory_is_an_error_not_garbage(length, weights_only):
+    x = torch.ones(length, requires_grad=True)
+    (zero,) = torch.autograd.grad(torch.sgn(x).sum(), x)
+    for tensor in (zero, zero[1:], torch._to_functional_tensor(x.detach())):
+        with pytest.raises((ValueError, RuntimeError)):
+            round_trip(tensor, weights_only=weights_only)
+    assert not round_trip(zero.clone()).any()
+
+
+def test_a_call_made_while_the_objects_module_is_being_imported(tmp_path, monkeypatch):
+    (tmp_path / "settings_under_import.py").write_text(
+        "import asyncobj\n"
+        "class Settings: pass\n"
+        "shared = asyncobj.Channel().broadcast(Settings()).wait(10)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import settings_under_import
+
+    assert type(settings_under_import.shared) is settings_under_import.Settings
 
 
 def test_bare_storages():

@@ -1,9 +1,11 @@
 """Collector: uneven streams of items to one rank."""
 
 import asyncio
+import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError, RemoteError
 from tests.objects import Unloadable, Unpicklable, assert_same, sample
@@ -150,3 +152,31 @@ def test_a_dead_rank_ends_its_stream_with_an_error(rank, size):
         except StopIteration:
             assert (sorted(items), errors) == ([(0, 0), (1, 1), (2, 2)], [[1]])
             break
+
+
+@on_ranks(3)
+def test_an_opening_that_fails_while_items_are_being_unpickled(rank, size):
+    for attempt in range(10):
+        channel = Channel(name=str(attempt))
+        if rank == 2:
+            until(f"flowing {attempt}")
+            opening = channel.barrier()
+        else:
+            collector = channel.collector()
+            for _ in range(200 * rank):
+                collector.put(torch.ones(2))._mark_read()
+        with pytest.raises(MismatchError):
+            for _ in collector if rank == 0 else ():
+                post(f"flowing {attempt}")
+            (opening if rank == 2 else collector.close()).wait()
+
+
+@on_ranks(1)
+def test_a_collector_does_not_keep_its_group_alive(rank, size):
+    group = dist.new_group()
+    with Channel(group).collector() as collector:
+        collector.put(1)
+    assert list(collector) == [(0, 1)]
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    assert group() is None

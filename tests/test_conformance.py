@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import operator
 import threading
 
@@ -154,6 +155,11 @@ class _WillNotPickleEither(Exception):
         self.lock = threading.Lock()
 
 
+@dataclasses.dataclass(frozen=True)
+class _FrozenError(Exception):
+    reason: str
+
+
 def _too_deep():
     nested = []
     for _ in range(200_000):
@@ -168,6 +174,7 @@ def test_an_object_that_will_not_pickle_fails_that_call_on_all(rank, size, backe
     faults = [
         (threading.Lock(), TypeError, "cannot pickle"),
         (Unpicklable(_WillNotPickleEither(1, 2)), _WillNotPickleEither, "will not pickle"),
+        (Unpicklable(_FrozenError("frozen")), _FrozenError, "frozen"),
         (_too_deep(), RecursionError, "recursion"),
         (torch.ones(2**20), ValueError, "max_bytes=2097152"),
     ]

@@ -146,6 +146,10 @@ def test_a_non_member_warns_and_changes_nothing(rank, size):
         assert dist.all_gather_object(out, 1, group) is asyncobj.Channel(group).barrier().value()
 
 
+def test_device_may_be_an_index():
+    assert asyncobj.broadcast_object_list([1], device=0, async_op=True).wait() == [1]
+
+
 @on_ranks(2)
 def test_the_items_of_a_list_arrive_apart_as_with_torch(rank, size):
     for library in (dist, asyncobj):
@@ -180,6 +184,8 @@ def test_distributed_checkpoint_runs_on_our_functions(rank, size, tmp_path):
 def test_the_users_own_groups_are_not_disturbed(rank, size, members_only):
     if rank in (0, 3) or not members_only:
         dist.new_group([0, 3], use_local_synchronization=members_only)
+    if members_only:  # some versions of torch count that group on its members only, and then hang
+        dist.distributed_c10d._world.group_count = 5
     odd = dist.new_group([1, 3])  # whose ranks now hold different numbers of groups
     if rank in (1, 3):
         assert asyncobj.Channel(odd).all_gather(rank).wait() == [1, 3]

@@ -47,7 +47,7 @@ def test_evaluate_sentiment(tmp_path, monkeypatch):
         classify = transformers.pipeline("text-classification", MODEL, device="cpu")
     except OSError as error:
         pytest.skip(f"the model cannot be had: {error}")
-    torchrun(2, "examples/evaluate_sentiment.py", tmp_path / "out.jsonl")
+    torchrun(2, "examples/evaluate_sentiment.py", tmp_path / "out.jsonl", RES_OPTIONS="")
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert len(TEXTS) % 2 and {line["rank"] for line in lines} == {0, 1}
     assert sorted((line["index"], line["label"]) for line in lines) == [

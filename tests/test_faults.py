@@ -21,7 +21,7 @@ from asyncobj._net.connector import _HELLO
 from asyncobj._protocol import watchdog, wire
 from asyncobj._protocol.tree import Tree
 from asyncobj._runtime import sessions
-from tests.objects import assert_same, sample
+from tests.objects import Unpicklable, assert_same, sample
 from tests.ranks import die, eventually, on_ranks, post, until
 
 OPERATIONS = {
@@ -183,6 +183,22 @@ def test_a_rank_that_closes_after_its_part_fails_nobody(rank, size):
 
 
 @on_ranks(3)
+def test_a_rank_that_is_back_first_does_not_link_to_one_yet_to_close(rank, size):
+    Channel().barrier().wait()  # ranks 1 and 2 have no link
+    dist.barrier()
+    if rank != 1:
+        until("refused")
+    asyncobj.close()
+    if rank == 1:
+        sent = Channel().send("for the next life", 2)
+        with pytest.raises(TimeoutError):
+            sent.wait(0.3)
+        post("refused")
+    assert rank != 2 or Channel().recv(1).wait() == "for the next life"
+    assert Channel().all_gather(rank).wait() == [0, 1, 2]
+
+
+@on_ranks(3)
 def test_close_waits_for_collectives_and_sends_and_fails_the_rest(rank, size):
     channel = Channel(name="any")
     channel.barrier().wait()
@@ -311,3 +327,11 @@ def test_a_receiver_that_is_really_out_of_memory(rank, size):
     else:
         assert future.wait() == rank + 1
     assert channel.all_gather(rank).wait() == [0, 1, 2]
+
+
+@on_ranks(1)
+def test_ctrl_c_on_the_group_transport_leaves_nothing_pending(rank, size):
+    channel = Channel(transport="group")
+    with pytest.raises(KeyboardInterrupt):
+        channel.all_gather(Unpicklable(KeyboardInterrupt()))
+    assert channel.pending() == []

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import threading
+import time
 import weakref
 
 import pytest
@@ -116,6 +117,15 @@ def test_a_call_whose_future_was_dropped_still_completes(rank, size):
     assert [t[0] for t in out] == [0, 1]
 
 
+def test_a_backlog_of_callbacks_does_not_come_before_unpickling():
+    source = Future()
+    backlog = [source.then(lambda _: time.sleep(0.002)) for _ in range(300)]
+    source.set_result(None)
+    assert Channel().broadcast(torch.ones(1)).wait() == 1
+    assert not backlog[-1].done()
+    torch.futures.wait_all(backlog)
+
+
 def test_only_a_failure_that_nobody_read_is_logged(caplog):
     with pytest.raises(KeyError):
         Channel().broadcast(Unpicklable(KeyError("was read"))).wait()
@@ -203,5 +213,7 @@ async def test_wrap_takes_any_future_or_work(rank, size):
     failing.set_exception(KeyError("k"))
     with pytest.raises(KeyError):
         await wrapped
+    (interrupted := Future()).set_exception(asyncio.CancelledError())
+    assert (await asyncio.wait([wrap(interrupted)], timeout=10))[0]
     with pytest.raises(TypeError, match="async_op"):
         wrap(None)

@@ -27,6 +27,7 @@ from tests.ranks import die, eventually, on_ranks, post, until
         ("right_after_a_send", [0, 0]),
         ("uncaught_while_connecting", [1, 0]),
         ("uncaught_wrong_argument", [0, 1]),
+        ("uncaught_during_a_backend_send", [1, 0]),
         ("ctrl_c", [-signal.SIGINT, 0]),
         ("killed_root", [-signal.SIGKILL, 7]),
         ("destroy_and_init_again", [0, 0]),
@@ -157,12 +158,13 @@ def test_50000_calls_leave_nothing_behind(rank, size):
                 with contextlib.suppress(Exception):
                     future.wait()
         eventually(lambda: threading.active_count() == at_start[1] + 4)
+        sys._clear_type_cache()
         return held(), sys.getallocatedblocks(), resident_bytes()
 
     warm = make_calls(5000)
     after = make_calls(50_000)
     assert after[0] == warm[0]
-    assert after[1] - warm[1] < 200, "one block per failed call would be 750"
+    assert after[1] - warm[1] < 200, (warm, after)  # one block per failed call would be 750
     assert after[2] - warm[2] < 2**24
     dist.barrier()
     asyncobj.close()

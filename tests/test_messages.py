@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import threading
 
 import pytest
@@ -141,3 +142,17 @@ async def test_polling_with_short_timeouts_loses_and_reorders_nothing(rank, size
         except (asyncio.TimeoutError, DeadlineError):
             continue
     assert received == messages
+
+
+@on_ranks(2)
+def test_ctrl_c_withdraws_a_blocking_receive(rank, size):
+    if rank == 0:
+        until("interrupted")
+        return asyncobj.send_object_list(["first"], 1)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    Channel().recv(0, tag=1)._mark_read()  # opens the transport before the timer runs
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with pytest.raises(KeyboardInterrupt):
+        asyncobj.recv_object_list([None], 0)
+    post("interrupted")
+    assert Channel().recv(0).wait(10) == ["first"]

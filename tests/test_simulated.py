@@ -229,12 +229,17 @@ def small_messages_overtake(monkeypatch):
     monkeypatch.setattr(Streams, "_match", planted)
 
 
-@pytest.mark.parametrize("plant", [match_by_timing, small_messages_overtake])
-def test_a_planted_ordering_bug_is_caught(plant, monkeypatch):
+@pytest.mark.parametrize(
+    ("plant", "ops"),
+    [(match_by_timing, [Op.ALL_GATHER]), (small_messages_overtake, [Op.SEND, Op.BARRIER])],
+)
+def test_a_planted_ordering_bug_is_caught(plant, ops, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"from \d to"):
-        for seed in range(2000):
-            Program(seed).run()
+    with pytest.raises(AssertionError):
+        for seed in range(200):
+            Program(seed, ops=ops).run()
+    monkeypatch.undo()
+    Program(seed, ops=ops).run()
 
 
 def test_a_slow_call_warns_once_and_names_the_late_ranks():

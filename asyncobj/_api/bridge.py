@@ -29,7 +29,7 @@ def wrap(x: "torch.futures.Future[Any] | dist.Work") -> "asyncio.Future[Any]":
             wrapped.set_result(future.value() if future is x or is_work else x.wait())
         except StopIteration as error:  # which an asyncio future refuses
             wrapped.set_exception(RuntimeError(f"the future failed with {error!r}"))
-        except Exception as error:
+        except BaseException as error:
             wrapped.set_exception(error)
 
     def on_done(_: object) -> None:

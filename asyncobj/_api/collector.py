@@ -7,6 +7,7 @@ the next once that has been unpickled, which keeps each rank's order.
 import asyncio
 import math
 import threading
+import weakref
 from collections import deque
 from functools import partial
 from types import TracebackType
@@ -33,7 +34,7 @@ class Collector(Generic[T]):
 
     def __init__(self, opening: Request, group: Any) -> None:
         self._opening = opening
-        self._group = group
+        self._group = (lambda: None) if group is None else weakref.ref(group)
         self._lock = threading.RLock()
         self._closed: Future[None] | None = None
         self._unsent: set[Request] = set()
@@ -96,7 +97,7 @@ class Collector(Generic[T]):
             try:
                 signal.wait(self._opening.timeout)
             except TimeoutError:
-                raise self._deadline_error() from None
+                break
         return self._take(StopIteration)
 
     def __aiter__(self) -> Self:
@@ -108,7 +109,7 @@ class Collector(Generic[T]):
             try:
                 await asyncio.wait_for(signal._alarm(), timeout)
             except asyncio.TimeoutError:
-                raise self._deadline_error() from None
+                break
         return self._take(StopAsyncIteration)
 
     def _request(self, op: Op, operation: str, peer: int) -> Request:
@@ -123,7 +124,7 @@ class Collector(Generic[T]):
         if self._broken:
             call.fail(clone(self._broken))
         else:
-            call.transport.submit(call, self._group)
+            call.transport.submit(call, self._group())
         return call.future
 
     def _abort(self, error: BaseException) -> None:
@@ -134,7 +135,7 @@ class Collector(Generic[T]):
         call.give_up(clone(error))
         call.problem = describe(error)
         call.future._mark_read()
-        call.transport.submit(call, self._group)
+        call.transport.submit(call, self._group())
         closed = self.close()
         closed._listen(closed._mark_read)
 
@@ -166,17 +167,19 @@ class Collector(Generic[T]):
         assert opened._outcome
         if (error := opened._outcome.error) is None:
             return
+        receives: dict[int, Request] = {}
         with self._lock:
             if self._opening.rank == self._opening.root:
                 self._arrived.append((self._opening.rank, opened))
             if not isinstance(error, DeadlineError):  # after which the late ranks may still come
                 self._broken = clone(error)
-                for call in list(self._unsent):
-                    call.fail(clone(error))
                 receives, self._receives = self._receives, {}
-                for call in receives.values():
-                    call.withdraw()
         self._signal._settle()
+        # Outside the lock, which a call takes as it completes, while it holds its own.
+        for call in receives.values():
+            call.withdraw()
+        for call in list(self._unsent) if self._broken else ():
+            call.fail(clone(error))
 
     def _signal_to_wait_for(self) -> Future[None] | None:
         with self._lock:
@@ -187,9 +190,10 @@ class Collector(Generic[T]):
             return self._signal
 
     def _take(self, stop: type[Exception]) -> tuple[int, T]:
-        if not self._arrived:
-            raise stop
-        rank, future = self._arrived.popleft()
+        with self._lock:
+            if not self._arrived:
+                raise self._deadline_error() if self._receives else stop
+            rank, future = self._arrived.popleft()
         return rank, future.value()
 
     def _deadline_error(self) -> DeadlineError:

@@ -440,7 +440,11 @@ def recv_object_list(
         call.answer = dist.get_global_rank(members, call.root) if has_world else call.root
 
     future = _call(group, Op.RECV, "recv_object_list", plan, weights_only, timeout, map_location)
-    return future if async_op else future.wait()
+    try:
+        return future if async_op else future.wait()
+    except BaseException:
+        future._abandon()  # after Ctrl-C, nobody is left to take the message
+        raise
 
 
 _default: Channel | None = None

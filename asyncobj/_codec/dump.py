@@ -99,7 +99,7 @@ class Capture:
 
     def _in_pickle(self, tensor: torch.Tensor, nbytes: int) -> bytes | pickle.PickleBuffer:
         if nbytes < IN_BAND_BYTES and (tensor.is_cpu or not nbytes):
-            return ctypes.string_at(tensor.data_ptr(), nbytes) if nbytes else b""
+            return ctypes.string_at(_address(tensor), nbytes) if nbytes else b""
         self._next = self._segment(tensor, nbytes)
         return pickle.PickleBuffer(bytearray())  # pickled next, which brings it to `_take`
 
@@ -115,8 +115,9 @@ class Capture:
         return False
 
     def _segment(self, tensor: torch.Tensor, nbytes: int) -> memoryview | torch.Tensor:
+        address = _address(tensor) if nbytes else 0
         if tensor.is_cpu or not nbytes:
-            return self._hold(memory.window(tensor.data_ptr(), nbytes, tensor.untyped_storage()))
+            return self._hold(memory.window(address, nbytes, tensor.untyped_storage()))
         self._count(nbytes)
         start = int(tensor.storage_offset()) * tensor.itemsize
         raw = memory.bytes_of(tensor.untyped_storage())[start : start + nbytes]
@@ -137,6 +138,16 @@ class Capture:
                 f"the object takes at least {self.nbytes} bytes, over max_bytes={self._max_bytes}. "
                 "Send less, or raise max_bytes on the Channel."
             )
+
+
+def _address(tensor: torch.Tensor) -> int:
+    address = tensor.data_ptr()
+    if address <= tensor.storage_offset() * tensor.itemsize:  # an offset from null
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory of its own, as with autograd's "
+            "zero gradients and functional tensors; send a clone of it"
+        )
+    return address
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import operator
 import pickle
+import sys
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -49,7 +51,7 @@ class Arrival:
             load_one = partial(_torch.load_restricted, file, partial(_persistent, segments, {}))
         else:
             buffers = (s if isinstance(s, torch.Tensor) else memory.owned(s) for s in segments[1:])
-            load_one = partial(module.load, file, buffers=buffers)
+            load_one = partial(_unpickle, module, file, buffers)
         count = _list_length(segments[0], file)
         try:
             return load_one() if count is None else [load_one() for _ in range(count)]
@@ -124,6 +126,24 @@ def _persistent(segments: Sequence[Any], loaded: dict[int, Any], pid: Any) -> An
 
 def _list_length(pickled: memoryview, file: Any) -> int | None:
     return wire.parse_numbers(file.read(9)[1:])[0] if pickled[:1] == LIST_MARK else None
+
+
+def _unpickle(module: ModuleType, file: Any, buffers: Iterator[Any]) -> Any:
+    return _unpickler_for(module)(file, buffers=buffers).load()
+
+
+@cache
+def _unpickler_for(pickle_module: ModuleType) -> Any:
+    class Unpickler(getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
+        def find_class(self, module: str, name: str) -> Any:
+            # Importing would wait for the module's lock, which a caller holds if it is waiting
+            # for this object while that module is being imported.
+            try:
+                return operator.attrgetter(name)(sys.modules[module])
+            except (KeyError, AttributeError):
+                return super().find_class(module, name)
+
+    return Unpickler
 
 
 class _BuiltinsOnly(pickle.Unpickler):

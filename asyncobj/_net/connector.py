@@ -188,9 +188,12 @@ class Connector:
                 return
             version, peer, nonce, replaced = hello
             outranked = self._rank < peer and self._greeting.get(peer, "").encode() == nonce
-            # Hanging up means "not now". A peer that is decided has closed and come back, and
-            # must wait until this rank has closed too.
-            if peer in self._decided or outranked or replaced != self._replaced():
+            # Such a peer has closed and come back, and must wait until this rank has closed too.
+            met_before = peer in self._decided or (
+                peer in self.known and Card.decode(self.known[peer]).nonce.encode() != nonce
+            )
+            # Hanging up means "not now".
+            if met_before or outranked or replaced != self._replaced():
                 return
             sock.send(self._hello(nonce))
             if self._settle(sock, version, peer):

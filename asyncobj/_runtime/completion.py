@@ -4,6 +4,8 @@ One polling job serves all that can be polled. A thread that is blocked inside t
 interpreter exits can abort the process, so only Work that offers nothing else is waited on.
 """
 
+import contextlib
+import datetime
 import os
 import threading
 import time
@@ -25,6 +27,7 @@ class _Poller:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._watched: dict[Callable[[], bool], Done] = {}
+        self._blocked: dict[object, Sequence[Any]] = {}
         self._polling = False
         self._pause = 0.0
 
@@ -37,9 +40,20 @@ class _Poller:
                 self._polling = True
                 workers.submit(self._poll, blocks=True)
 
+    def block_on(self, works: Sequence[Any], wait: Callable[[], None]) -> None:
+        self._blocked[wait] = works
+        try:
+            wait()
+        finally:
+            del self._blocked[wait]
+
     def abandon(self) -> None:
+        """Free the workers, at exit only: a wait that times out ends its backend's connections."""
         with self._lock:
             self._watched.clear()
+        for works in list(self._blocked.values()):
+            with contextlib.suppress(RuntimeError):
+                works[-1].wait(datetime.timedelta(milliseconds=1))
 
     def _poll(self) -> None:
         while True:
@@ -100,7 +114,7 @@ def after(
     if all(map(has_future, works)):
         when(have_run, conclude)
     else:  # Gloo's send and receive never report completion until they are waited on
-        workers.submit(conclude, blocks=True)
+        workers.submit(partial(_poller.block_on, works, conclude), blocks=True)
 
 
 def has_future(work: Any) -> bool:

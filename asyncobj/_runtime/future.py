@@ -56,8 +56,7 @@ class _Failure:
 
     def __init__(self, error: BaseException, origin: object) -> None:
         self._error = clone(error)
-        text = "".join(traceback.format_exception_only(error)).strip()
-        message = f"{origin} failed and nobody read the error: {text}"
+        message = f"{origin} failed and nobody read the error: {_summary(error)}"
         self.mark_read = weakref.finalize(self, workers.logger.error, message).detach
 
     def raise_copy(self, _: object) -> NoReturn:
@@ -143,7 +142,7 @@ class Future(torch.futures.Future[T]):
                 workers.logger.exception("a callback of %r raised", self)
 
         if self._outcome is None:
-            self._listen(partial(workers.submit, run))
+            self._listen(partial(workers.submit_callback, run))
         else:
             run()
 
@@ -280,14 +279,21 @@ def finished(value: T) -> Future[T]:
 
 
 def clone(error: BaseException) -> BaseException:
-    """Copy an exception without its traceback."""
+    """Copy an exception without its traceback. Never raises: a call's turn depends on it."""
     try:
         twin = copy.copy(error)
-    except Exception:  # its constructor does not take its own `args`
-        twin = type(error).__new__(type(error))
-        twin.__dict__.update(error.__dict__)
-    twin.args = error.args
+        object.__setattr__(twin, "args", error.args)  # its constructor may have reworded them
+    except Exception:  # its constructor does not take its own `args`, or it is frozen
+        try:
+            twin = type(error).__new__(type(error), *error.args)
+            twin.__dict__.update(error.__dict__)
+        except Exception:
+            return RuntimeError(_summary(error))
     return twin
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def _failed(error: BaseException, origin: object) -> _Outcome:

@@ -75,9 +75,10 @@ class GroupTransport:
             if isinstance(error, MismatchError) and call.op < Op.SEND and not self._mismatch:
                 self._mismatch = MismatchError(str(error), ranks=error.ranks)
             call.release()
-            if not isinstance(error, Exception):
-                raise
             call.fail(error)
+            if not isinstance(error, Exception):
+                call.future._mark_read()
+                raise
 
     def shut(self, store_lives_on: bool) -> None:
         self.closed = True

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from asyncobj import _devices
+
 Timeout = float | datetime.timedelta | None
-Device = torch.device | str | None
+Device = torch.device | str | int | None
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"name must be a str, not {type(self.name).__name__}")
-        if not (hasattr(self.pickle_module, "Pickler") and hasattr(self.pickle_module, "load")):
-            raise TypeError(f"pickle_module needs Pickler and load, unlike {self.pickle_module!r}")
+        if not hasattr(self.pickle_module, "Pickler"):
+            raise TypeError(f"pickle_module needs a Pickler, unlike {self.pickle_module!r}")
         if self.weights_only and self.pickle_module is not pickle:
             raise ValueError("weights_only=True has its own loader and takes no pickle_module")
         if not isinstance(self.max_bytes, numbers.Real) or not self.max_bytes > 0:
@@ -58,6 +60,8 @@ def seconds(timeout: Timeout) -> float | None:
 def device(value: Device, name: str) -> torch.device | None:
     if value is None:
         return None
+    if type(value) is int:  # as torch.cuda.current_device() returns
+        value = f"{_devices.accelerator() or 'cuda'}:{value}"
     if not isinstance(value, (torch.device, str)):
         raise TypeError(f"{name} must be a device or its name, not {type(value).__name__}")
     try:

@@ -15,14 +15,19 @@ from collections.abc import Callable
 logger = logging.getLogger("asyncobj")
 
 _PATIENCE = 0.02  # several of the interpreter's thread switches
+_NAME = "asyncobj-worker"
 _SPARE = 2
 _LINGER = 0.2  # how long an idle thread beyond the spare ones stays
+
+_Queue = deque[tuple[Callable[[], object], bool]]
 
 
 class _Pool:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._jobs: deque[tuple[Callable[[], object], bool]] = deque()
+        self._jobs: _Queue = deque()
+        self._callbacks: _Queue = deque()
+        self._queues = [self._jobs, self._callbacks]  # served in turn, so neither's backlog counts
         self._threads: set[threading.Thread] = set()
         self._running: dict[threading.Thread, float] = {}  # since when
         self._spare = _SPARE
@@ -30,7 +35,13 @@ class _Pool:
         self._watched = False
 
     def submit(self, job: Callable[[], object], blocks: bool = False) -> None:
-        self._jobs.append((job, blocks))
+        self._put(self._jobs, job, blocks)
+
+    def submit_callback(self, job: Callable[[], object]) -> None:
+        self._put(self._callbacks, job, False)
+
+    def _put(self, queue: _Queue, job: Callable[[], object], blocks: bool) -> None:
+        queue.append((job, blocks))
         if not self._watched:
             with self._changed:
                 self._summon()
@@ -48,9 +59,9 @@ class _Pool:
         with self._changed:
             self._spare = 0
             self._changed.notify_all()
-        me = {threading.current_thread()}
-        while (others := self._threads - me) and (left := give_up_at - time.monotonic()) > 0:
-            others.pop().join(min(left, 0.01))
+        # Not `_threads`, which a thread leaves just before it ends.
+        while (left := give_up_at - time.monotonic()) > 0 and (others := _other_workers()):
+            others[0].join(min(left, 0.01))
 
     def _summon(self) -> None:
         if len(self._threads) == len(self._running):
@@ -60,7 +71,7 @@ class _Pool:
             self._watched = True
 
     def _spawn(self) -> None:
-        thread = threading.Thread(target=self._serve, name="asyncobj-worker", daemon=True)
+        thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
         try:
             thread.start()
         except RuntimeError:  # exiting, or out of threads: the job waits for one that exists
@@ -84,14 +95,16 @@ class _Pool:
                 self._watched = False
                 now = time.monotonic()
                 delay = max(self._running.values(), default=-math.inf) + _PATIENCE - now
-                if self._jobs and (eager or delay <= 0):
-                    job, blocks = self._jobs.popleft()
+                queue = self._queues[0] or self._queues[1]
+                if queue and (eager or delay <= 0):
+                    job, blocks = queue.popleft()
+                    self._queues.reverse()
                     self._running[me] = -math.inf if blocks else now
-                    if self._jobs:
+                    if any(self._queues):
                         self._summon()
                     return job
                 eager = False
-                if self._jobs:
+                if queue:
                     self._watched = True
                     self._changed.wait(delay)
                 elif len(self._threads) - len(self._running) <= self._spare:
@@ -103,6 +116,12 @@ class _Pool:
                     return None
 
 
+def _other_workers() -> list[threading.Thread]:
+    me = threading.current_thread()
+    return [t for t in threading.enumerate() if t.name == _NAME and t.is_alive() and t is not me]
+
+
 _pool = _Pool()
-submit, warm, stop = _pool.submit, _pool.warm, _pool.stop
+submit, submit_callback = _pool.submit, _pool.submit_callback
+warm, stop = _pool.warm, _pool.stop
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
