@@ -88,7 +88,7 @@ def operations(bench):
 def sweep(bench):
     """Every call from 8 bytes to 256 MiB, as a tensor and as plain bytes."""
     for kind in ("tensor", "bytes"):
-        for nbytes in [8, *(2**power for power in (10, 13, 16, 17, 20, 22, 24, 26, 28))]:
+        for nbytes in [8, *(2**power for power in (10, 13, 16, 18, 20, 22, 24, 26, 28))]:
             tensor = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
             obj = tensor if kind == "tensor" else b"x" * nbytes
             for operation in ("all_gather", "gather", "broadcast", "scatter", "round_trip"):

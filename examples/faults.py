@@ -13,6 +13,7 @@ import asyncobj
 start()
 channel = asyncobj.Channel()
 culprit = channel.rank == channel.size - 1
+channel.barrier().wait()
 
 
 def show(title, future):
@@ -26,7 +27,7 @@ def show(title, future):
 
 if culprit:
     channel.recv(0).wait()  # stuck, until rank 0 has given up
-show("A straggler", channel.all_gather("on time", timeout=2))
+show("A straggler", channel.all_gather("on time", timeout=1))
 if channel.rank == 0:
     channel.send("come", channel.size - 1)
 

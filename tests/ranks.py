@@ -27,8 +27,8 @@ needs_gpu = pytest.mark.skipif(
 )
 BACKENDS = ["gloo", pytest.param("nccl", marks=needs_gpu)]
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.ranks", "torch._dynamo"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.ranks", "torch._dynamo"])
 _kept = {}
 
 
@@ -88,8 +88,8 @@ class Ranks:
     def __init__(self, size, backend):
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(theirs, rank, size, backend))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, size, backend))
             process.start()
             theirs.close()
             self.pipes.append(ours)

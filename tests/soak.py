@@ -49,7 +49,7 @@ def random_call(rng, channel, step, rank):
     """Make a call, and return its future with the ranks whose parcels it must give."""
     kind, root, everyone = rng.random(), rng.randrange(SIZE), range(SIZE)
     mine = parcel(
-        step, rank, rng.choices([20, 3000, 100_000, 2 * 10**6], [900, 80, 19, 1])[0] + rank
+        step, rank, rng.choices([20, 3000, 100_000, 2 * 10**6], [900, 80, 18, 2])[0] + rank
     )
     if kind < 0.002:
         return channel.all_gather(Unpicklable(KeyError()) if rank == root else mine), "fails"

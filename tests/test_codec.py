@@ -201,7 +201,7 @@ def test_sparse_tensors_do_not_pile_up():
 @pytest.mark.parametrize("length", [load.LARGE_PICKLE - 100, load.LARGE_PICKLE + 100])
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_large_pickles(length, weights_only):
-    obj = ["x" * length, bytearray(b"ab"), b"y" * length, list(range(length)), torch.ones(2)]
+    obj = ["x" * length, bytearray(b"ab"), b"y" * length, list(range(30_000)), torch.ones(2)]
     assert_same(round_trip(obj, weights_only=weights_only), obj)
 
 

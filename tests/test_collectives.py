@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
+from asyncobj._codec import load
 from asyncobj._codec.dump import Capture
 from asyncobj._net import link
 from asyncobj._protocol.call import Op, inline_limit
 from asyncobj._protocol.tree import Tree
-from asyncobj._runtime import request
 from tests.objects import assert_same, sample
 from tests.ranks import eventually, on_ranks, post, until
 
@@ -54,7 +54,7 @@ def test_no_call_waits_for_another_rank_not_even_the_first(rank, size):
 def test_sizes_on_both_sides_of_each_threshold(rank, size):
     channel = Channel()
     limits = inline_limit(Op.GATHER, size), inline_limit(Op.SEND, size), link.CHUNK_BYTES
-    for limit in (*limits, request._QUICK_BYTES // size - 8):
+    for limit in (*limits, load.LARGE_PICKLE // size):
         objs = [bytes_taking(limit - 1 + src % 3, src) for src in range(size)]
         assert channel.all_gather(objs[rank]).wait() == objs
         assert channel.all_to_all(objs).wait() == [objs[rank]] * size

@@ -13,7 +13,7 @@ from tests.ranks import die, on_ranks, post, until
 
 
 def items_of(rank):
-    return [sample(rank * 100 + i, 200_000 if i % 3 else 10) for i in range([4, 0, 11, 1, 7][rank])]
+    return [sample(rank * 100 + i, 300_000 if i % 3 else 10) for i in range([4, 0, 11, 1, 7][rank])]
 
 
 def assert_complete(collected, size):

@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
+from tests.hosts import LOCAL_ONLY
 from tests.launch import run_program, torchrun
 from tests.objects import Unloadable, Unpicklable
-from tests.ranks import die, eventually, on_ranks, post, until
+from tests.ranks import context, die, eventually, on_ranks, post, until
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,27 @@ def test_a_forked_child_does_not_hide_its_parents_death(rank, size):
         future.wait(2)
 
 
+def send_and_leave(path, rank, results):
+    os.environ.update(LOCAL_ONLY)
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    if rank == 0:
+        Channel().send(torch.ones(10**7), 1)
+    else:
+        results.put(len(Channel().recv(0).wait(20)))
+
+
+def test_a_multiprocessing_child_delivers_before_it_leaves(tmp_path):
+    results = context.SimpleQueue()
+    args = [(tmp_path / "store", rank, results) for rank in range(2)]
+    processes = [context.Process(target=send_and_leave, args=a, daemon=True) for a in args]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(40)
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert results.get() == 10**7
+
+
 def library_cpu_seconds():
     threads = [t for t in threading.enumerate() if t.name.startswith("asyncobj")]
     return {t: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads}
@@ -144,6 +166,7 @@ def held():
 @on_ranks(2, fresh=True)
 def test_50000_calls_leave_nothing_behind(rank, size):
     at_start = held()
+    dist.barrier()
     channel = Channel()
 
     def make_calls(count):
@@ -161,13 +184,15 @@ def test_50000_calls_leave_nothing_behind(rank, size):
         sys._clear_type_cache()
         return held(), sys.getallocatedblocks(), resident_bytes()
 
-    warm = make_calls(5000)
+    warm = make_calls(2000)
     after = make_calls(50_000)
     assert after[0] == warm[0]
     assert after[1] - warm[1] < 200, (warm, after)  # one block per failed call would be 750
     assert after[2] - warm[2] < 2**24
     dist.barrier()
     asyncobj.close()
+    if rank == 0:  # the store's server, which holds a socket for each rank until that hangs up
+        eventually(lambda: held() == at_start)
     assert held() == at_start
 
 

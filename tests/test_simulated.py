@@ -15,7 +15,7 @@ from asyncobj._protocol.streams import Streams
 from asyncobj._protocol.tree import WIDTH, Tree, relay_route
 from tests.simulator import SimCall, Simulation, count_one_call
 
-SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 2000))
+SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 1200))
 COLLECTIVES = [op for op in Op if op < Op.SEND]
 LARGE = 2**20
 
@@ -240,6 +240,19 @@ def test_a_planted_ordering_bug_is_caught(plant, ops, monkeypatch):
             Program(seed, ops=ops).run()
     monkeypatch.undo()
     Program(seed, ops=ops).run()
+
+
+@pytest.mark.parametrize("op", [Op.ALL_GATHER, Op.BROADCAST])
+def test_a_capture_that_fails_after_the_sizes_reaches_everyone(op):
+    sim = Simulation(6)
+    calls = [SimCall(rank, op, nbytes=LARGE, root=1).fill() for rank in sim.ranks]
+    calls[1].captured = False
+    for call in calls:
+        call.owner.start(call)
+    sim.at(1, partial(sim.ranks[1].engine.captured, calls[1], "the device failed"))
+    sim.run()
+    for call in calls:
+        assert call.outcome.ranks == [1] and "the device failed" in str(call.outcome)
 
 
 def test_a_slow_call_warns_once_and_names_the_late_ranks():

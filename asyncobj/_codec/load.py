@@ -19,7 +19,7 @@ from asyncobj._codec.gc_pause import collector_paused
 from asyncobj._protocol import wire
 
 LIST_MARK = b"["  # then a count and that many pickles; a lone pickle never starts so
-LARGE_PICKLE = 2**17
+LARGE_PICKLE = 2**19 + 2**10  # anything smaller loads in one go, holding the GIL for a few ms
 
 _Data = bytes | memoryview | torch.Tensor
 _local = threading.local()

@@ -143,7 +143,8 @@ class Reader:
             end = wire.HEADER_SIZE + (0 if kind == wire.CHUNK else length)
             if len(unparsed) < end:
                 return
-            records = wire.parse_records(bytes(unparsed[wire.HEADER_SIZE : end]), self._owner.size)
+            body = memoryview(unparsed)[wire.HEADER_SIZE : end].tobytes()
+            records = wire.parse_records(body, self._owner.size)
             del unparsed[:end]
             if kind == wire.CHUNK:
                 if length > self._payload_left:

@@ -17,6 +17,9 @@ from asyncobj._codec import memory
 from asyncobj._net.connector import Connector
 from asyncobj._net.link import Link, Written
 from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.faults import (
+    memory_error,
+)
 from asyncobj._protocol.tree import Tree
 from asyncobj._protocol.wire import Frame
 from asyncobj._protocol.world import Turns
@@ -36,7 +39,7 @@ class Mesh:
         self.loop = loop
         self.size = size
         self.address = b""
-        self.scratch = memoryview(bytearray(2**17))
+        self.scratch = memoryview(bytearray(2**18))
         self.engine = Engine(Tree(rank, size), self)
         self.connector = Connector(loop, store, rank, size, replaced, self._attach, self.lose)
         self._rank = rank
@@ -117,7 +120,7 @@ class Mesh:
                 return [memory.allocate(size) for size in sizes]
             except MemoryError:
                 pass  # leave the handler first, which frees what was allocated
-            raise call.memory_error(sum(sizes), frame.records[0].src)
+            raise memory_error(call, sum(sizes), frame.records[0].src)
         return None
 
     def lose(self, peer: int, reason: str) -> None:

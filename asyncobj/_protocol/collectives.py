@@ -9,7 +9,13 @@ from functools import partial
 
 from asyncobj._errors import MismatchError
 from asyncobj._protocol import chains, wire
-from asyncobj._protocol.call import Call, Work, error_in, lost_error, mismatch_error, refusal_after
+from asyncobj._protocol.call import Call, Work
+from asyncobj._protocol.faults import (
+    error_in,
+    lost_error,
+    mismatch_error,
+    refusal_after,
+)
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.tree import Tree
 from asyncobj._protocol.wire import EVERYONE, Frame, Record

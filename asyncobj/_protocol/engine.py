@@ -6,6 +6,9 @@ Not thread-safe: one thread owns it.
 from asyncobj._protocol import wire
 from asyncobj._protocol.call import Call, Op
 from asyncobj._protocol.collectives import Collectives
+from asyncobj._protocol.faults import (
+    size_error,
+)
 from asyncobj._protocol.streams import Streams
 from asyncobj._protocol.tree import Tree
 from asyncobj._protocol.watchdog import Watchdog
@@ -43,7 +46,7 @@ class Engine:
         else:
             call = self.collectives.expecting(frame)
         if call and nbytes > call.max_bytes:
-            raise call.size_error(nbytes, frame.records[0].src)
+            raise size_error(call, nbytes, frame.records[0].src)
         return call
 
     def linked(self, peer: int) -> None:

@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asyncobj._protocol import wire
-from asyncobj._protocol.call import Call, Message, Op, error_in, lost_error, p2p_mismatch_error
+from asyncobj._protocol.call import Call, Message, Op
+from asyncobj._protocol.faults import (
+    error_in,
+    lost_error,
+    p2p_mismatch_error,
+    size_error,
+)
 from asyncobj._protocol.wire import Frame, Record
 from asyncobj._protocol.world import World
 
@@ -123,7 +129,7 @@ class Streams:
     def _answer_offer(self, stream: _Stream, message: Message, call: Call) -> None:
         declined = []
         if (nbytes := sum(wire.parse_numbers(message.record.data))) > call.max_bytes:
-            error = call.size_error(nbytes, call.root)
+            error = size_error(call, nbytes, call.root)
             message.record = Record(wire.REFUSED, call.root, call.rank, error)
             declined = [call.failure(repr(error))]
         else:

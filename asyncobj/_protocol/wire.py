@@ -97,8 +97,7 @@ def pack(frame: Frame) -> bytes:
         if kind == SEGMENTS:
             data = pack_numbers([len(segment) for segment in data])
         pieces += (_RECORD.pack(kind, src, dst, len(data)), data)
-    body = b"".join(pieces)
-    return pack_header(frame.kind, frame.channel, frame.seq, frame.signature, len(body)) + body
+    return b"".join([pack_header(*frame[:4], sum(map(len, pieces))), *pieces])
 
 
 def parse_records(body: bytes, group_size: int) -> list[Record]:

@@ -15,18 +15,15 @@ from asyncobj import _devices, _torch
 from asyncobj._codec import flat
 from asyncobj._errors import MismatchError
 from asyncobj._protocol import wire
-from asyncobj._protocol.call import (
-    ANY_CALL,
-    ONE_EACH,
-    TO_EVERYONE,
-    TO_ROOT,
-    Op,
-    encode_text,
+from asyncobj._protocol.call import ANY_CALL, ONE_EACH, TO_EVERYONE, TO_ROOT, Op, encode_text
+from asyncobj._protocol.faults import (
     error_in,
     lost_error,
+    memory_error,
     mismatch_error,
     p2p_mismatch_error,
     refusal_after,
+    size_error,
 )
 from asyncobj._protocol.wire import EVERYONE, Record
 from asyncobj._runtime import completion
@@ -183,11 +180,11 @@ class _Launch:
     def _admit(self, incoming: dict[int, tuple[int, int]], length: int) -> torch.Tensor:
         for src, (nbytes, _) in incoming.items():
             if nbytes > self.call.max_bytes:
-                raise self.call.size_error(nbytes, src)
+                raise size_error(self.call, nbytes, src)
         try:
             return self._empty(length)
         except (RuntimeError, MemoryError):
-            raise self.call.memory_error(length, max(incoming, key=incoming.__getitem__)) from None
+            raise memory_error(self.call, length, max(incoming, key=incoming.__getitem__)) from None
 
     def _spread(
         self, buffer: torch.Tensor, views: Sequence[torch.Tensor], padded: bool

@@ -7,7 +7,7 @@ done and the transport has let go of its memory.
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, Protocol
 
@@ -19,6 +19,9 @@ from asyncobj._codec.dump import Capture
 from asyncobj._errors import ClosedError, name_ranks
 from asyncobj._protocol import wire
 from asyncobj._protocol.call import FROM_ROOT, ONE_EACH, TO_EVERYONE, TO_ROOT, Call, Op
+from asyncobj._protocol.faults import (
+    size_error,
+)
 from asyncobj._protocol.streams import MAX_TAG
 from asyncobj._protocol.wire import EVERYONE, Record
 from asyncobj._runtime import call_site, options, trace, workers
@@ -27,7 +30,6 @@ from asyncobj._runtime.options import Options
 
 END = object()  # what a collector's receive gives once its rank has closed
 
-_QUICK_BYTES = 2**16  # about a millisecond of unpickling
 _ONE_OBJECT = FROM_ROOT | {Op.RECV, Op.REDUCE, Op.ALL_REDUCE}
 
 
@@ -173,43 +175,44 @@ class Request(Call):
         self.enter("unpickle")
         if not objects or not self.wants_objects:
             return self._settle(None, None)
-        # Small built-in data is loaded on the spot: a hand-over would take longer.
-        if not (self.weights_only or self.fold) and (values := self._load_quickly(objects)):
-            return self._conclude(values)
-        workers.submit(partial(self._load, objects))
-
-    def _load_quickly(self, objects: Mapping[int, Record]) -> list[Any] | None:
-        parts = [record.data for _, record in sorted(objects.items()) if record.kind == wire.INLINE]
-        nbytes = sum(map(len, parts))
-        if len(parts) < len(objects) or nbytes > min(_QUICK_BYTES, self.max_bytes):
-            return None
-        self.received = nbytes
         try:
-            return [load.load_builtins(wire.split(part)[0]) for part in parts]
+            encoded = [self._segments(record) for _, record in sorted(objects.items())]
+        except ValueError as error:
+            return self.fail(error)
+        if values := self._load_quickly(encoded):
+            return self._conclude(values)
+        workers.submit(partial(self._load, encoded))
+
+    def _segments(self, record: Record) -> Sequence[Any]:
+        segments = wire.split(record.data) if record.kind == wire.INLINE else record.data
+        nbytes = sum(map(len, segments))
+        if nbytes > self.max_bytes:
+            raise size_error(self, nbytes, record.src)
+        self.received += nbytes
+        return segments
+
+    def _load_quickly(self, encoded: list[Sequence[Any]]) -> list[Any] | None:
+        """Load small built-in data on this thread, since a hand-over would take longer."""
+        if not encoded[0]:  # a collector's end has no object
+            return [END]
+        if self.weights_only or self.fold or self.received >= load.LARGE_PICKLE:
+            return None
+        try:
+            return [load.load_builtins(segments[0]) for segments in encoded]
         except Exception:
             return None
 
-    def _load(self, objects: Mapping[int, Record]) -> None:
+    def _load(self, encoded: list[Sequence[Any]]) -> None:
         arrival = load.Arrival(self.map_location, self.caller)
-        self.received = 0
+        module = self.options.pickle_module
         try:
             with arrival:
-                values = [self._load_one(arrival, record) for _, record in sorted(objects.items())]
+                values = [arrival.load(segments, module, self.weights_only) for segments in encoded]
                 if self.fold:
                     values = [reduce(self.fold, values)]
             self._conclude(values)
         except BaseException as error:
             self.fail(error)
-
-    def _load_one(self, arrival: load.Arrival, record: Record) -> Any:
-        if record.kind == wire.END:
-            return END
-        segments = wire.split(record.data) if record.kind == wire.INLINE else record.data
-        nbytes = sum(map(len, segments))
-        if nbytes > self.max_bytes:
-            raise self.size_error(nbytes, record.src)
-        self.received += nbytes
-        return arrival.load(segments, self.options.pickle_module, self.weights_only)
 
     def _conclude(self, values: list[Any]) -> None:
         value = values[0] if self.op in _ONE_OBJECT else values
