@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from tests.objects import assert_same
 
-ROUNDS = 5
+MIN_ROUNDS, MAX_ROUNDS = 3, 7
+BUDGET = 3  # seconds, after which a case gets no more than its least rounds
 SECONDS_PER_TURN = 0.1
 
 
@@ -29,19 +30,29 @@ class Bench:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.item()
 
-    def race(self, sides, expected, rounds=ROUNDS):
+    def race(self, sides, expected):
         """Return each side's median seconds per call. A side named "floor" has no result."""
-        repeats, times = {}, {name: [] for name in sides}
         for name, call in sides.items():
             result = call()
             if name != "floor":
                 assert_same(_on_cpu(result), _on_cpu(expected))
             del result
-            repeats[name] = max(1, min(1000, int(SECONDS_PER_TURN / self.time(call, 1))))
-        for _ in range(rounds):
+        times = {name: [] for name in sides}
+        began = time.perf_counter()
+        for round_number in range(MAX_ROUNDS):
+            if round_number >= MIN_ROUNDS and self.slowest(time.perf_counter() - began) > BUDGET:
+                break
             for name, call in sides.items():
-                times[name].append(self.time(call, repeats[name]))
+                times[name].append(self._turn(call))
         return {name: statistics.median(samples) for name, samples in times.items()}
+
+    def _turn(self, call):
+        # An untimed call first: memory that has lain free during the others' turns can be slow to
+        # touch again on a virtual machine.
+        once = self.time(call, 1)
+        if once < SECONDS_PER_TURN / 20:
+            once = self.time(call, 10)
+        return self.time(call, max(1, min(1000, int(SECONDS_PER_TURN / once))))
 
     def time(self, call, repeats):
         dist.barrier(self.control)

@@ -72,9 +72,9 @@ def scale(bench):
     yield "broadcast, 4 MiB", "s", bench.race(_both(bench, "broadcast", obj), [obj])
 
 
-def _race_operation(bench, operation, obj, **kwargs):
+def _race_operation(bench, operation, obj):
     expected = workloads.expected(operation, obj, bench.rank, bench.size)
-    return bench.race(_both(bench, operation, obj), expected, **kwargs)
+    return bench.race(_both(bench, operation, obj), expected)
 
 
 def operations(bench):
@@ -92,7 +92,7 @@ def sweep(bench):
             tensor = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
             obj = tensor if kind == "tensor" else b"x" * nbytes
             for operation in ("all_gather", "gather", "broadcast", "scatter", "round_trip"):
-                times = _race_operation(bench, operation, obj, rounds=3 if nbytes > MIB else 5)
+                times = _race_operation(bench, operation, obj)
                 yield f"{operation}, {kind}, {nbytes}", "s", times
 
 
@@ -124,7 +124,7 @@ def _race_loop(bench, make):
         "torch": partial(loop, _both(bench, "all_gather", obj)["torch"]),
         "asyncobj": overlapped,
     }
-    return bench.race(sides, [everyones] * 100, rounds=3)
+    return bench.race(sides, [everyones] * 100)
 
 
 def flight(bench):
