@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
+from asyncobj._runtime import sessions
 from tests.hosts import LOCAL_ONLY
 from tests.launch import run_program, torchrun
 from tests.objects import Unloadable, Unpicklable
@@ -57,6 +58,9 @@ def test_the_same_keys_serve_world_after_world(rank, size):
         else:
             future = channel.all_gather((life, rank))
         dist.destroy_process_group()
+        if life == 2 and rank == 0:  # the old world stays replaced once its successor is gone too
+            replaced = [s.transport._mesh.connector._replaced() for s in list(sessions._open)]
+            assert any(replaced)
         assert life == 1 or future.wait() == [(life, r) for r in range(size)]
         keys = dist.PrefixStore(str(life), store)
         dist.init_process_group("gloo", store=keys, rank=rank, world_size=size)

@@ -106,8 +106,19 @@ def _replacement_test(group: Any) -> Callable[[], bool]:
     """Return a test of whether the world that `group` belongs to has been made anew."""
     if not is_registered(group):
         return lambda: False
-    world = weakref.ref(dist.group.WORLD)
-    return lambda: dist.group.WORLD not in (None, world())
+    world = _latest_world()
+    return lambda: _latest_world() is not world
+
+
+_world: object = None
+
+
+def _latest_world() -> object:
+    """Return a token for the default group last seen, which stays when that is destroyed too."""
+    global _world
+    if (world := dist.group.WORLD) is not None:
+        _world = weakref.ref(world)  # the same object for as long as it is the same group
+    return _world
 
 
 def _retire(session: _Session) -> None:
