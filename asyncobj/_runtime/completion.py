@@ -41,11 +41,16 @@ class _Poller:
                 workers.submit(self._poll, blocks=True)
 
     def block_on(self, works: Sequence[Any], wait: Callable[[], None]) -> None:
+        """Run `wait` on a worker. It is noted first, since the exit may come before it starts."""
+
+        def job() -> None:
+            try:
+                wait()
+            finally:
+                del self._blocked[wait]
+
         self._blocked[wait] = works
-        try:
-            wait()
-        finally:
-            del self._blocked[wait]
+        workers.submit(job, blocks=True)
 
     def abandon(self) -> None:
         """Free the workers, at exit only: a wait that times out ends its backend's connections."""
@@ -114,7 +119,7 @@ def after(
     if all(map(has_future, works)):
         when(have_run, conclude)
     else:  # Gloo's send and receive never report completion until they are waited on
-        workers.submit(partial(_poller.block_on, works, conclude), blocks=True)
+        _poller.block_on(works, conclude)
 
 
 def has_future(work: Any) -> bool:
