@@ -25,7 +25,7 @@ bench: .venv/.base
 	$(BIN)/python -m benchmarks --backend $(BACKEND) --device $(DEVICE) $(ARGS)
 
 soak: .venv/.dev
-	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.support.soak $(ARGS)
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

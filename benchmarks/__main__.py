@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from benchmarks.measure import Bench
 from benchmarks.suites import SUITES
-from tests.hosts import LOCAL_ONLY, pretend_host, share_gpus
-from tests.namespaces import Network
+from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
+from tests.support.namespaces import Network
 
 TIME_LIMIT = 1800
 BY_NAME = {suite.__name__: suite for suite in SUITES}

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.objects import assert_same
+from tests.support.objects import assert_same
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 7
 BUDGET = 3  # seconds, after which a case gets no more than its least rounds

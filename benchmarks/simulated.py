@@ -1,7 +1,7 @@
 """Counts per call from the simulator, not from real ranks: python -m benchmarks.simulated"""
 
 from asyncobj._protocol.call import Op
-from tests.simulator import count_one_call
+from tests.support.simulator import count_one_call
 
 CASES = {
     "small all-gather": (Op.ALL_GATHER, 0),

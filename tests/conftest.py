@@ -1,6 +1,6 @@
 import pytest
 
-from tests import ranks
+from tests.support import ranks
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,6 @@
 """Whole programs for test_lifecycle.py, where how the interpreter ends is what matters.
 
-python -m tests.programs NAME, with torchrun's variables set.
+python -m tests.support.programs NAME, with torchrun's variables set.
 """
 
 import contextlib

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 
-from tests.launch import environment
+from tests.support.launch import environment
 
 _TUNSETIFF, _IFF_TUN_NO_PI = 0x400454CA, 0x1001
 

@@ -1,6 +1,6 @@
 """Fuzzes the header and record parsers.
 
-pip install atheris && python -m tests.fuzz_wire -max_total_time=60
+pip install atheris && python -m tests.support.fuzz_wire -max_total_time=60
 """
 
 import contextlib

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError, RemoteError
-from tests.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.ranks import die, on_ranks, post, until
+from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
+from tests.support.ranks import die, on_ranks, post, until
 
 
 def items_of(rank):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.launch import ROOT, torchrun
+from tests.support.launch import ROOT, torchrun
 
 
 def test_the_readme(tmp_path):

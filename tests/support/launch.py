@@ -8,9 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from tests.hosts import LOCAL_ONLY
+from tests.support.hosts import LOCAL_ONLY
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TIME_LIMIT = 200
 
 
@@ -39,7 +39,7 @@ def run_program(name, folder, limit=25):
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "FOLDER": folder}
     with open(folder / "output", "a") as log:
-        command = [sys.executable, "-m", "tests.programs", name]
+        command = [sys.executable, "-m", "tests.support.programs", name]
         processes = [
             subprocess.Popen(command, env=environment(RANK=rank, **shared), stdout=log, stderr=log)
             for rank in range(2)

@@ -16,8 +16,8 @@ from asyncobj._codec.dump import Capture
 from asyncobj._net import link
 from asyncobj._protocol.call import Op, inline_limit
 from asyncobj._protocol.tree import Tree
-from tests.objects import assert_same, sample
-from tests.ranks import eventually, on_ranks, post, until
+from tests.support.objects import assert_same, sample
+from tests.support.ranks import eventually, on_ranks, post, until
 
 
 def bytes_taking(nbytes, fill):

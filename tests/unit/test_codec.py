@@ -13,8 +13,8 @@ from asyncobj import Channel
 from asyncobj._codec import load
 from asyncobj._codec.dump import IN_BAND_BYTES, Capture
 from asyncobj._codec.gc_pause import collector_paused
-from tests.objects import assert_same
-from tests.ranks import eventually
+from tests.support.objects import assert_same
+from tests.support.ranks import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

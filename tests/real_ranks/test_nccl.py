@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
-from tests.objects import assert_same, sample
-from tests.ranks import needs_gpu, on_ranks, use_device
+from tests.support.objects import assert_same, sample
+from tests.support.ranks import needs_gpu, on_ranks, use_device
 
 pytestmark = [needs_gpu, pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])]
 transports = pytest.mark.parametrize("transport", ["host", "group"])

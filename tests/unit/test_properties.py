@@ -6,8 +6,8 @@ import torch
 from asyncobj import Channel
 from asyncobj._net import link
 from asyncobj._protocol import wire
-from tests.fuzz_wire import Sink, check
-from tests.objects import assert_same
+from tests.support.fuzz_wire import Sink, check
+from tests.support.objects import assert_same
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies

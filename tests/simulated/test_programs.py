@@ -13,7 +13,7 @@ from asyncobj._protocol.call import FROM_ROOT, ONE_EACH, ROOTED, TO_EVERYONE, TO
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.streams import Streams
 from asyncobj._protocol.tree import WIDTH, Tree, relay_route
-from tests.simulator import SimCall, Simulation, count_one_call
+from tests.support.simulator import SimCall, Simulation, count_one_call
 
 SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 1200))
 COLLECTIVES = [op for op in Op if op < Op.SEND]

@@ -16,10 +16,10 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import Channel
 from asyncobj._runtime import sessions
-from tests.hosts import LOCAL_ONLY
-from tests.launch import run_program, torchrun
-from tests.objects import Unloadable, Unpicklable
-from tests.ranks import context, die, eventually, on_ranks, post, until
+from tests.support.hosts import LOCAL_ONLY
+from tests.support.launch import run_program, torchrun
+from tests.support.objects import Unloadable, Unpicklable
+from tests.support.ranks import context, die, eventually, on_ranks, post, until
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_programs_end_with_their_own_code_and_before_the_wait_at_exit(program, c
 
 
 def test_a_torchrun_restart_after_a_killed_worker(tmp_path):
-    torchrun(2, "--max-restarts", "1", "-m", "tests.programs", "restart", FOLDER=tmp_path)
+    torchrun(2, "--max-restarts", "1", "-m", "tests.support.programs", "restart", FOLDER=tmp_path)
     assert (tmp_path / "restarted 0").exists() and (tmp_path / "restarted 1").exists()
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from asyncobj import all_gather_coalesced, all_gather_single
-from tests.objects import assert_same
-from tests.ranks import BACKENDS, on_ranks, post, until, use_device
+from tests.support.objects import assert_same
+from tests.support.ranks import BACKENDS, on_ranks, post, until, use_device
 
 
 def mixed(rank, device):

@@ -1,4 +1,4 @@
-"""Long and large runs, outside CI: python -m tests.soak [mixed] [huge] [cut]
+"""Long and large runs, outside CI: python -m tests.support.soak [mixed] [huge] [cut]
 
 `huge` needs 12 GiB of memory. `cut` needs root and iproute2.
 """
@@ -17,10 +17,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from asyncobj import Channel, DeadlineError, RemoteError
-from tests import ranks
-from tests.namespaces import Network
-from tests.objects import Unpicklable
-from tests.test_lifecycle import held, resident_bytes
+from tests.real_ranks.test_lifecycle import held, resident_bytes
+from tests.support import ranks
+from tests.support.namespaces import Network
+from tests.support.objects import Unpicklable
 
 CALLS = 100_000
 SIZE = 4
@@ -122,7 +122,7 @@ def cut_rank(folder):
 
 def cut():
     with tempfile.TemporaryDirectory() as name, Network(SIZE) as network:
-        processes = network.start("-m", "tests.soak", FOLDER=name)
+        processes = network.start("-m", "tests.support.soak", FOLDER=name)
         ranks.eventually(lambda: len(list(Path(name).glob("moving *"))) == SIZE, 120)
         network.cut.add(2)
         ranks.eventually(lambda: len(list(Path(name).glob("expired *"))) == SIZE, 30)

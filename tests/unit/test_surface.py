@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import _torch
-from tests.launch import ROOT
-from tests.ranks import GROUP_TIMEOUT, on_ranks
+from tests.support.launch import ROOT
+from tests.support.ranks import GROUP_TIMEOUT, on_ranks
 
 ERRORS = "AsyncObjError ClosedError DeadlineError MismatchError PeerLostError RemoteError"
 FUNCTIONS = """all_gather_object gather_object broadcast_object_list scatter_object_list
@@ -53,7 +53,7 @@ def test_errors_keep_their_ranks_through_pickle(name):
 
 def test_types_carry_through():
     pytest.importorskip("mypy")
-    command = [sys.executable, "-m", "mypy", "tests/typed_usage.py"]
+    command = [sys.executable, "-m", "mypy", "tests/support/typed_usage.py"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout
 

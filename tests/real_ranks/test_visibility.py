@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from asyncobj import Channel
-from tests.ranks import eventually, on_ranks, post, until
+from tests.support.ranks import eventually, on_ranks, post, until
 
 PHASES = ["capture", "sizes", "payload", "unpickle"]
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from tests.hosts import LOCAL_ONLY, pretend_host, share_gpus
+from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
 
 TIME_LIMIT = float(os.environ.get("RANKS_TIME_LIMIT", 120))
 GROUP_TIMEOUT = 60
@@ -28,7 +28,7 @@ needs_gpu = pytest.mark.skipif(
 BACKENDS = ["gloo", pytest.param("nccl", marks=needs_gpu)]
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["tests.ranks", "torch._dynamo"])
+context.set_forkserver_preload(["tests.support.ranks", "torch._dynamo"])
 _kept = {}
 
 

@@ -21,8 +21,8 @@ from asyncobj._net.connector import _HELLO
 from asyncobj._protocol import watchdog, wire
 from asyncobj._protocol.tree import Tree
 from asyncobj._runtime import sessions
-from tests.objects import Unpicklable, assert_same, sample
-from tests.ranks import die, eventually, on_ranks, post, until
+from tests.support.objects import Unpicklable, assert_same, sample
+from tests.support.ranks import die, eventually, on_ranks, post, until
 
 OPERATIONS = {
     "all_gather": lambda c, obj, **k: c.all_gather(obj, **k),

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import asyncobj
-from tests.objects import assert_same, sample
-from tests.ranks import on_ranks
+from tests.support.objects import assert_same, sample
+from tests.support.ranks import on_ranks
 
 NAMES = [
     "all_gather_object",

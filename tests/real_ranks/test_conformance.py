@@ -16,8 +16,8 @@ import asyncobj
 from asyncobj import Channel, MismatchError, RemoteError, _torch
 from asyncobj._codec import flat, memory
 from asyncobj._runtime import group as group_transport
-from tests.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.ranks import BACKENDS, on_ranks, use_device
+from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
+from tests.support.ranks import BACKENDS, on_ranks, use_device
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),

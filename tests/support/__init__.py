@@ -1,0 +1,1 @@
+"""What the tests and benchmarks run on: ranks, machines, objects and the simulator."""

@@ -1,0 +1,1 @@
+"""Tests that run in the test process alone."""
