@@ -4,13 +4,16 @@ BACKEND ?= gloo
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint bench soak
+.PHONY: demo test test-full test-gpu lint bench soak
 
 demo: .venv/.base
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-full: test
+	$(BIN)/python -m pytest -rs -m slow $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/python -m pytest -rs -k nccl $(ARGS)
@@ -21,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.base
+bench: .venv/.dev
 	$(BIN)/python -m benchmarks --backend $(BACKEND) --device $(DEVICE) $(ARGS)
 
 soak: .venv/.dev

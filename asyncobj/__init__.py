@@ -1,17 +1,11 @@
 """torch.distributed's object collectives without the blocking."""
 
+import importlib.metadata as _metadata
+import typing as _typing
+
 from asyncobj import aio
-from asyncobj._api.channel import Channel, close
-from asyncobj._api.collector import Collector
-from asyncobj._api.objects import (
-    all_gather_object,
-    broadcast_object_list,
-    gather_object,
-    recv_object_list,
-    scatter_object_list,
-    send_object_list,
-)
-from asyncobj._api.tensors import all_gather_coalesced, all_gather_single
+from asyncobj._channel import Channel, close
+from asyncobj._collector import Collector
 from asyncobj._errors import (
     AsyncObjError,
     ClosedError,
@@ -20,7 +14,31 @@ from asyncobj._errors import (
     PeerLostError,
     RemoteError,
 )
-from asyncobj._runtime.future import Future
+from asyncobj._future import Future
+from asyncobj._patch import patch_torch
+from asyncobj._waiting import as_completed
+
+if _typing.TYPE_CHECKING:
+    from asyncobj._overloads import (
+        all_gather_coalesced,
+        all_gather_object,
+        all_gather_single,
+        broadcast_object_list,
+        gather_object,
+        recv_object_list,
+        scatter_object_list,
+        send_object_list,
+    )
+else:
+    from asyncobj._functions import (
+        all_gather_object,
+        broadcast_object_list,
+        gather_object,
+        recv_object_list,
+        scatter_object_list,
+        send_object_list,
+    )
+    from asyncobj._tensors import all_gather_coalesced, all_gather_single
 
 __all__ = [
     "AsyncObjError",
@@ -36,10 +54,19 @@ __all__ = [
     "all_gather_coalesced",
     "all_gather_object",
     "all_gather_single",
+    "as_completed",
     "broadcast_object_list",
     "close",
     "gather_object",
+    "patch_torch",
     "recv_object_list",
     "scatter_object_list",
     "send_object_list",
 ]
+
+
+def __getattr__(name: str) -> str:
+    # Looking this up only on demand lets a source tree that is not installed be imported.
+    if name == "__version__":
+        return _metadata.version("asyncobj")
+    raise AttributeError(f"module 'asyncobj' has no attribute {name!r}")

@@ -1,9 +1,11 @@
 """Starts the ranks for each suite and prints a table. See docs/performance.md for the method."""
 
 import argparse
+import importlib.util
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,21 +17,26 @@ import torch.distributed as dist
 from benchmarks.measure import Bench
 from benchmarks.suites import SUITES
 from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
-from tests.support.namespaces import Network
+from tests.support.namespaces import Cable, Network
 
 TIME_LIMIT = 1800
 BY_NAME = {suite.__name__: suite for suite in SUITES}
+WITH_MPI = ("objects", "operations", "scale")
 MPI_LINKS = {"shm": "vader,self", "tcp": "tcp,self"}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"{', '.join(BY_NAME)} (default: the first 3)")
+    parser.add_argument("suites", nargs="*", help=f"{', '.join(BY_NAME)} (default: up to machines)")
     parser.add_argument("--backend", default="gloo", help="the process group's")
     parser.add_argument("--device", default="cpu", help="where the objects' tensors are")
     parser.add_argument("--transport", default="host", choices=["host", "group"])
     parser.add_argument("--ranks", type=int, nargs="+", help="instead of each suite's own sizes")
-    parser.add_argument("--mpi", choices=MPI_LINKS, help="add mpi4py; tcp puts asyncobj on TCP too")
+    parser.add_argument(
+        "--mpi", choices=MPI_LINKS, help="mpi4py's link; tcp puts asyncobj on TCP too"
+    )
+    parser.add_argument("--no-mpi", action="store_true", help="leave mpi4py out")
+    parser.add_argument("--only", help="a regular expression for the cases to run")
     parser.add_argument("--delay", type=float, help="ms each way between network namespaces (root)")
     parser.add_argument("--json", help="append the rows to this JSON Lines file")
     parser.add_argument(
@@ -43,7 +50,7 @@ def parse_arguments():
 
 def run_rank(args, suite, rank, size):
     mpi = None
-    if args.mpi:
+    if args.mpi and args.join:
         from mpi4py.MPI import COMM_WORLD as mpi
 
         rank, size = mpi.rank, mpi.size
@@ -53,7 +60,7 @@ def run_rank(args, suite, rank, size):
     if args.device != "cpu" or "nccl" in args.backend:
         torch.cuda.set_device(share_gpus(rank, size))
     dist.init_process_group(args.backend, rank=rank, world_size=size)
-    bench = Bench(torch.device(args.device), args.transport, mpi)
+    bench = Bench(torch.device(args.device), args.transport, mpi, args.only)
     for case, unit, values in BY_NAME[suite](bench):
         if rank == 0:
             report(args, {"suite": suite, "ranks": size, "case": case, "unit": unit, **values})
@@ -68,7 +75,7 @@ def report(args, row):
     sides = [side for side in ("asyncobj", "torch", "mpi4py", "pkl5", "floor") if side in row]
     gain = f"{row['torch'] / row['asyncobj']:5.1f}x" if "torch" in row else " " * 6
     cells = ", ".join(f"{side} {show(row[side])}" for side in sides)
-    print(f"{row['ranks']:3} ranks  {row['case']:<38} {gain}  {cells}", flush=True)
+    print(f"{row['ranks']:3} ranks  {row['case']:<48} {gain}  {cells}", flush=True)
     if args.json:
         with open(args.json, "a") as file:
             print(json.dumps(row | {"mpi": args.mpi, "delay": args.delay}), file=file)
@@ -79,16 +86,31 @@ def launch(args, suite, size):
         port = str(probe.getsockname()[1])
     os.environ.update(LOCAL_ONLY, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     one_rank = ["-m", "benchmarks", suite, "--join"]
-    for option in ("backend", "device", "transport", "mpi", "delay", "json"):
+    for option in ("backend", "device", "transport", "delay", "json", "only"):
         one_rank += [f"--{option}", str(value)] if (value := getattr(args, option)) else []
-    if args.mpi:
-        launch_with_mpi(args.mpi, size, one_rank)
+    if suite == "machines" and os.geteuid():
+        print("left out, since network namespaces need root")
+    elif suite == "machines":
+        launch_in_namespaces(Cable([2 * rank // size for rank in range(size)], "1gbit"), one_rank)
     elif args.delay is not None:
-        with Network(size, args.delay / 1000) as network:
-            if any(process.wait(TIME_LIMIT) for process in network.start(*one_rank)):
-                sys.exit(f"{suite} failed")
+        launch_in_namespaces(Network(size, args.delay / 1000), one_rank)
+    elif suite in WITH_MPI and not args.no_mpi and (args.mpi or has_mpi()):
+        launch_with_mpi(args.mpi or "shm", size, [*one_rank, "--mpi", args.mpi or "shm"])
     else:
         launch_by_fork(args, suite, size)
+
+
+def has_mpi():
+    if shutil.which("mpirun") and importlib.util.find_spec("mpi4py"):
+        return True
+    print("mpi4py is left out; to compare with it, install Open MPI")
+    return False
+
+
+def launch_in_namespaces(network, one_rank):
+    with network:
+        if any(process.wait(TIME_LIMIT) for process in network.start(*one_rank)):
+            sys.exit("a rank failed")
 
 
 def launch_with_mpi(link, size, one_rank):
@@ -118,7 +140,7 @@ def launch_by_fork(args, suite, size):
 
 def main():
     args = parse_arguments()
-    for suite in args.suites or list(BY_NAME)[:3]:
+    for suite in args.suites or list(BY_NAME)[: list(BY_NAME).index("machines") + 1]:
         if args.join:
             run_rank(args, suite, int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1)))
             continue

@@ -2,14 +2,17 @@
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
+import asyncobj
 from tests.support.objects import assert_same
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 7
@@ -20,10 +23,39 @@ SECONDS_PER_TURN = 0.1
 class Bench:
     """What a suite works with. `control` is a Gloo group for the measuring itself."""
 
-    def __init__(self, device, transport, mpi):
+    def __init__(self, device, transport, mpi, only):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.device, self.transport, self.mpi = device, transport, mpi
+        self._only = only
         self.control = dist.new_group(backend="gloo")
+
+    def wants(self, case):
+        return not self._only or re.search(self._only, case)
+
+    def mpi_sides(self):
+        if not self.mpi:
+            return {}
+        from mpi4py.util import pkl5
+
+        return {"mpi4py": self.mpi, "pkl5": pkl5.Intracomm(self.mpi)}
+
+    def cable_bytes(self, call, repeats=20):
+        """Return the bytes that cross this machine's interface for one call, both ways together."""
+        interface = os.environ["GLOO_SOCKET_IFNAME"]
+
+        def count_during(work):
+            dist.barrier(self.control)
+            before = psutil.net_io_counters(pernic=True)[interface]
+            dist.barrier(self.control)
+            work()
+            dist.barrier(self.control)
+            after = psutil.net_io_counters(pernic=True)[interface]
+            return after.bytes_sent + after.bytes_recv - before.bytes_sent - before.bytes_recv
+
+        barriers = count_during(lambda: None)
+        return (
+            count_during(lambda: [call() and None for _ in range(repeats)]) - barriers
+        ) / repeats
 
     def slowest(self, value):
         tensor = torch.tensor([value], dtype=torch.float64)
@@ -64,18 +96,26 @@ class Bench:
         return self.slowest((time.perf_counter() - began) / repeats)
 
     def peak_bytes(self, call):
-        """Return how far this process's resident memory rose during `call`."""
+        """Return how far this process's memory rose during `call`, with its shared files."""
+        asyncobj.close()  # This frees the files that earlier calls have left for reuse.
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         dist.barrier(self.control)
         Path("/proc/self/clear_refs").write_text("5")
         before = _status("VmRSS")
         call()
-        return _status("VmHWM") - before
+        dist.barrier(self.control)
+        return _status("VmHWM") - before + _shared_file_bytes()
 
 
 def _status(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _shared_file_bytes():
+    """After a call, a process holds only the files that it wrote, so each is counted once."""
+    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return sum(path.stat().st_size for path in files if "memfd:" in os.readlink(path))
 
 
 def _on_cpu(obj):

@@ -1,7 +1,6 @@
 """The measurements. Each suite runs on every rank and yields (case, unit, value by side)."""
 
 import asyncio
-import pickle
 import random
 import statistics
 import threading
@@ -29,40 +28,23 @@ def _both(bench, operation, obj, **options):
     }
 
 
-def _floor(bench, sizes):
-    """Raw Gloo send and receive of as many bytes, between buffers that are already there."""
-    buffers = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
-    others = [peer for peer in range(bench.size) if peer != bench.rank]
-
-    def exchange():
-        works = [dist.irecv(buffers[peer], peer, bench.control) for peer in others]
-        works += [dist.isend(buffers[bench.rank], peer, bench.control) for peer in others]
-        for work in works:
-            work.wait()
-
-    return exchange
-
-
 def _race_all_gather(bench, make, **options):
     everyones = [make(rank, bench.device) for rank in range(bench.size)]
     obj = everyones[bench.rank]
     sides = _both(bench, "all_gather", obj, **options)
-    if bench.mpi:
-        from mpi4py.util import pkl5
-
-        sides["mpi4py"] = partial(bench.mpi.allgather, obj)
-        sides["pkl5"] = partial(pkl5.Intracomm(bench.mpi).allgather, obj)
-    sides["floor"] = _floor(bench, [len(pickle.dumps(entry)) for entry in everyones])
+    for side, comm in bench.mpi_sides().items():
+        sides[side] = partial(comm.allgather, obj)
     return bench.race(sides, everyones)
 
 
 def objects(bench):
     """all_gather_object on each kind of object."""
     for name, make in OBJECTS.items():
-        if bench.size == 2 or make is not workloads.records:
+        if bench.wants(name) and (bench.size == 2 or make is not workloads.records):
             yield name, "s", _race_all_gather(bench, make)
     name = "64 MiB of NumPy arrays, copy=False"
-    yield name, "s", _race_all_gather(bench, workloads.arrays, copy=False)
+    if bench.wants(name):
+        yield name, "s", _race_all_gather(bench, workloads.arrays, copy=False)
 
 
 def scale(bench):
@@ -74,7 +56,10 @@ def scale(bench):
 
 def _race_operation(bench, operation, obj):
     expected = workloads.expected(operation, obj, bench.rank, bench.size)
-    return bench.race(_both(bench, operation, obj), expected)
+    sides = _both(bench, operation, obj)
+    for side, comm in bench.mpi_sides().items():
+        sides[side] = workloads.mpi_operations(comm, obj)[operation]
+    return bench.race(sides, expected)
 
 
 def operations(bench):
@@ -82,7 +67,8 @@ def operations(bench):
     for name in ("a 4-key dict", "16 tensors of 4 MiB"):
         for operation in ("round_trip", "broadcast", "gather", "scatter"):
             obj = OBJECTS[name](0, bench.device)
-            yield f"{operation}, {name}", "s", _race_operation(bench, operation, obj)
+            if bench.wants(case := f"{operation}, {name}"):
+                yield case, "s", _race_operation(bench, operation, obj)
 
 
 def sweep(bench):
@@ -92,8 +78,8 @@ def sweep(bench):
             tensor = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
             obj = tensor if kind == "tensor" else b"x" * nbytes
             for operation in ("all_gather", "gather", "broadcast", "scatter", "round_trip"):
-                times = _race_operation(bench, operation, obj)
-                yield f"{operation}, {kind}, {nbytes}", "s", times
+                if bench.wants(case := f"{operation}, {kind}, {nbytes}"):
+                    yield case, "s", _race_operation(bench, operation, obj)
 
 
 def overlap(bench):
@@ -211,11 +197,98 @@ def stalls(bench):
     yield "a small call beside pure Python (torch: in a thread)", "s", bench.race(sides, None)
 
 
-# Each suite's group sizes.
+def busy(bench):
+    """An asynchronous all-gather beside a pure-Python loop; floor is the same call when idle."""
+    channel = _channel(bench)
+    for name, make in [
+        ("900 small tensors", workloads.detections),
+        ("100 tensors of 64 KiB", workloads.medium_tensors),
+        ("16 tensors of 4 MiB", workloads.tensors),
+    ]:
+        everyones = [make(rank, bench.device) for rank in range(bench.size)]
+        start = partial(channel.all_gather, everyones[bench.rank])
+
+        def beside_python(start=start):
+            future = start()
+            while not future.done():
+                sum(range(100))
+            return future.wait()
+
+        sides = {"asyncobj": beside_python, "floor": lambda start=start: start().wait()}
+        yield name, "s", bench.race(sides, everyones)
+
+
+def copies(bench):
+    """16 tensors of 4 MiB from each rank; floor is one local copy of each rank's."""
+    everyones = [workloads.tensors(rank, bench.device) for rank in range(bench.size)]
+    obj = everyones[bench.rank]
+
+    def copy():
+        return [[workloads.fresh_copy(tensor) for tensor in obj] for _ in range(bench.size)]
+
+    sides = {"asyncobj": _both(bench, "all_gather", obj)["asyncobj"], "floor": copy}
+    yield "all_gather", "s", bench.race(sides, everyones)
+
+
+def sharing(bench):
+    """`map` with every fourth item 20 times slower; floor is the ideal, torch a static split."""
+    channel = _channel(bench)
+    pauses = [0.1 if index % 4 == 0 else 0.005 for index in range(160)]
+
+    def work(pause):
+        time.sleep(pause)
+        return pause
+
+    def static():
+        mine = [work(pause) for pause in pauses[bench.rank :: bench.size]]
+        dist.all_gather_object(out := [None] * bench.size, mine)
+        return [out[index % bench.size][index // bench.size] for index in range(len(pauses))]
+
+    sides = {"asyncobj": lambda: channel.map(work, pauses, root=None).wait(), "torch": static}
+    ideal = sum(pauses) / bench.size + max(pauses)
+    yield "160 items", "s", bench.race(sides, pauses) | {"floor": ideal}
+
+    def draw():
+        # Rank 0 hands the indices out, and here it takes none until the others have had them all.
+        share, began = channel.share(range(3000)), time.perf_counter()
+        count = sum(1 for _ in share) if bench.rank else 1
+        took = time.perf_counter() - began
+        channel.barrier().wait()
+        return bench.slowest(took / count)
+
+    yield "handing out one item", "s", {"asyncobj": statistics.median(draw() for _ in range(5))}
+
+
+def machines(bench):
+    """Two equal machines, as network namespaces on a 1 Gbit/s cable (needs root)."""
+    half = bench.size // 2
+    for operation, nbytes, crossings in [
+        ("all_gather", 4 * MIB, bench.size),
+        ("broadcast", 16 * MIB, 1),
+        ("all_gather", 8 * 1024, bench.size),
+        ("broadcast", 8 * 1024, 1),
+    ]:
+        obj = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
+        sides = _both(bench, operation, obj)
+        case = f"{operation}, {nbytes // 1024} KiB, 2 x {half}"
+        yield case, "s", bench.race(sides, workloads.expected(operation, obj, 0, bench.size))
+        least = nbytes * crossings
+        yield (
+            f"{case}, cable bytes / least",
+            "x",
+            {s: bench.cable_bytes(c) / least for s, c in sides.items()},
+        )
+
+
+# Each suite's group sizes. A plain run makes those up to `machines`.
 SUITES = {
     objects: (2, 4),
     operations: (2,),
     overlap: (4,),
+    sharing: (4,),
+    machines: (8,),
+    busy: (2,),
+    copies: (8,),
     flight: (2,),
     hold: (2,),
     memory: (4,),

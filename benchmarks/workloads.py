@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from asyncobj._codec import memory
+
 MIB = 2**20
 
 
@@ -41,12 +43,31 @@ def arrays(rank, device=None):
     return [np.full(MIB, rank + i, np.float32) for i in range(16)]
 
 
+def small_arrays(rank, device=None):
+    return [np.full(20, float(rank + i)) for i in range(5000)]
+
+
+def one_bytes(rank, device=None):
+    return bytes([rank]) * (64 * MIB)
+
+
+def many_bytes(rank, device=None):
+    return [bytes([(rank + i) % 256]) * 100_000 for i in range(500)]
+
+
+def medium_tensors(rank, device):
+    return [torch.full((128, 128), float(rank + i), device=device) for i in range(100)]
+
+
 OBJECTS = {
     "a 4-key dict": small,
     "100,000 dicts, each holding a list": records,
     "300 dicts of 3 small tensors": detections,
+    "5,000 NumPy arrays of 20 floats": small_arrays,
     "16 tensors of 4 MiB": tensors,
     "64 MiB on rank 0, an int elsewhere": lopsided,
+    "one 64 MiB bytes": one_bytes,
+    "500 bytes of 100 KB": many_bytes,
 }
 
 
@@ -80,6 +101,30 @@ def operations(library, obj, rank, size, **group):
         return out
 
     return {f.__name__: f for f in (all_gather, gather, broadcast, scatter, round_trip)}
+
+
+def mpi_operations(comm, obj):
+    """Return mpi4py's forms of the same calls, with results of the same shape."""
+
+    def round_trip():
+        if comm.rank == 0:
+            comm.send(obj, 1)
+            return [comm.recv(source=1)]
+        comm.send(received := comm.recv(source=0), 0)
+        return [received]
+
+    return {
+        "all_gather": lambda: comm.allgather(obj),
+        "gather": lambda: comm.gather(obj),
+        "broadcast": lambda: [comm.bcast(obj)],
+        "scatter": lambda: [comm.scatter([obj] * comm.size)],
+        "round_trip": round_trip,
+    }
+
+
+def fresh_copy(tensor):
+    """Copy into new memory in the quickest way, which is with huge pages."""
+    return memory.snapshot(tensor.numpy().data.cast("B")) if tensor.is_cpu else tensor.clone()
 
 
 def expected(operation, obj, rank, size):

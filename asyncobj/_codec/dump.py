@@ -1,28 +1,24 @@
-"""Captures an object on the caller's thread.
+"""Pickles an object on the caller's thread. The sender's objects are only read."""
 
-Segment 0 is a pickle. Tensor and array memory follows out of band, one segment each, except that
-tiny ones cost less inside the pickle. The sender's objects are only read.
-"""
-
-import ctypes
+import copyreg
 import functools
-import io
 import pickle
 from collections.abc import Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from asyncobj import _devices, _torch
-from asyncobj._codec import load, memory, views
+from asyncobj._codec import batches, blobs, load, memory, views
+from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import wire
 
-IN_BAND_BYTES = 2048
+IN_BAND_BYTES = 2048  # Below this, a segment costs more than copying the bytes twice.
+BUNDLE_BYTES = 2**16  # Below this, a copy between host and device is mostly its fixed cost.
+_BEFORE_BATCHING = 16  # A batch costs as much as several tensors, so a few go on their own.
 
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
-_SPECIAL = (torch.Tensor, np.ndarray, views.Stored, *_STORAGES)
 
 
 class _Place(NamedTuple):
@@ -31,105 +27,129 @@ class _Place(NamedTuple):
     on_accelerator: bool
 
 
-class Capture:
-    """The segments of one object.
+_SPECIAL = (torch.Tensor, np.ndarray, views.Stored, _Place, *_STORAGES)
 
-    With `stage`, accelerator memory is on its way to the host, and is not to be read until the work
-    queued on `staged` has run. Without, its segments are device tensors.
+
+class Capture:
+    """One pickled object. Its segments are the user's own memory, so a transport copies them.
+
+    `chunks` make up the pickle, and `blobs` are the large `bytes` in the object. Those never
+    change.
     """
 
-    def __init__(self, copy: bool, stage: bool, max_bytes: int) -> None:
+    def __init__(self, max_bytes: float) -> None:
         self.nbytes = 0
-        self.segments: list[Any] = [b""]
-        self.staged: set[torch.device] = set()
-        self._copy = copy
-        self._stage = stage
+        self.chunks: list[bytes] = []
+        self.blobs: list[bytes] = []
+        self.batcher: batches.Batcher | None = None
+        self._tensor_count = 0
+        self.segments: list[load.Segment] = []
         self._max_bytes = max_bytes
-        self._next: Any = None
-        self._ids: dict[int, tuple[object, Any]] = {}
+        self._bundle: list[torch.Tensor] = []
+        self._ids: dict[int, tuple[object, object]] = {}
+
+    @property
+    def sizes(self) -> list[int]:
+        return [sum(map(len, self.chunks)), *map(len, self.blobs), *map(len, self.segments)]
+
+    @property
+    def uses_accelerator(self) -> bool:
+        return torch.Tensor in map(type, self.segments)
 
     def dump(self, obj: Any, module: ModuleType, weights_only: bool, each: bool = False) -> None:
         """Capture `obj`, or each item of it apart as torch's list calls do."""
-        if _torch.in_dispatch_mode():
-            with _torch.without_dispatch_modes():
+        if torch_private.in_dispatch_mode():
+            with torch_private.without_dispatch_modes():
                 return self.dump(obj, module, weights_only, each)
-        file = io.BytesIO()
-        objects: Sequence[Any] = list(obj) if each else (obj,)
-        if each:
-            file.write(load.LIST_MARK + wire.pack_numbers([len(objects)]))
+        objects: Sequence[object] = list(obj) if each else (obj,)
+        written = [load.LIST_MARK + wire.pack_numbers([len(objects)])] if each else []
+        file = SimpleNamespace(write=written.append)
         for item in objects:
-            if weights_only:  # torch's restricted loader reads protocol 2 and nothing later
+            if weights_only:  # Torch's restricted loader reads protocol 2 and nothing later.
                 pickler: Any = _RestrictedPickler(file, 2)
             else:
-                pickler = _pickler_for(module)(file, 5, buffer_callback=self._take)
+                pickler = _pickler_for(module)(file, 5, buffer_callback=self._take_buffer)
             pickler.capture = self
             pickler.dump(item)
             self._ids.clear()
-        self.segments[0] = file.getbuffer()
-        self._count(len(self.segments[0]))
+        self.chunks = list(map(bytes, written))
+        if len(written) > 1 and not weights_only:
+            self.blobs = blobs.extract(self.chunks)
+        if self.blobs or self.batcher:
+            prelude = pickle.dumps(
+                (len(self.blobs), self.batcher.batches if self.batcher else []), 5
+            )
+            self.chunks[:0] = load.PRELUDE_MARK, prelude
+            self._count(sum(map(len, self.blobs)))
+        if self._bundle:
+            self._close_bundle()
+        self._count(sum(map(len, self.chunks)))
 
     def reduce(self, obj: Any) -> Any:
+        """Return what pickle is to write for one of the special types."""
+        if isinstance(obj, np.ndarray):
+            return _reduce_array(obj) if type(obj) is np.ndarray else NotImplemented
         if type(obj) is torch.Tensor and _is_plain(obj):
-            obj_view, nbytes = views.compact(obj)
-            data = self._in_pickle(obj_view, nbytes)
-            layout = obj.dtype, tuple(obj.shape), obj_view.stride()
-            return load.tensor, (data, *layout, obj.requires_grad, not obj.is_cpu)
+            self._tensor_count += 1
+            if self._tensor_count == _BEFORE_BATCHING:
+                self.batcher = batches.Batcher(load.feed, IN_BAND_BYTES)
+            view, nbytes = views.compact(obj)
+            layout = obj.dtype, tuple(obj.shape), view.stride()
+            return load.tensor, (
+                self._data(view, nbytes),
+                *layout,
+                obj.requires_grad,
+                not obj.is_cpu,
+            )
         if isinstance(obj, torch.Tensor):
             return _reduce_as_torch_does(obj, 5)
-        if isinstance(obj, np.ndarray):
-            # Protocol 5 would deliver a read-only array as such, and a strided one in band.
-            if type(obj) is np.ndarray and not (obj.flags.writeable and obj.flags.forc):
-                obj = obj if obj.dtype.hasobject else obj.copy("A")
-                return obj.__reduce_ex__(5)
-            return NotImplemented
         if isinstance(obj, _Place):
             return load.device, tuple(obj)
         tensor, nbytes, dtype = _as_stored(obj)
-        return load.storage, (self._in_pickle(tensor, nbytes), dtype, not tensor.is_cpu)
+        return load.storage, (self._data(tensor, nbytes), dtype, not tensor.is_cpu)
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: object) -> object:
         """Refer to a storage or a device in the one way that the restricted loader admits."""
         if isinstance(obj, _Place):
-            return "storage", 0, None, obj.on_accelerator
+            return "storage", -1, None, None, obj.on_accelerator
         if id(obj) not in self._ids:
             tensor, nbytes, dtype = _as_stored(obj)
-            self._ids[id(obj)] = obj, ("storage", len(self.segments), dtype, not tensor.is_cpu)
-            self.segments.append(self._segment(tensor, nbytes))
+            key, data = len(self._ids), self._data(tensor, nbytes, may_be_in_band=False)
+            self._ids[id(obj)] = obj, ("storage", key, data, dtype, not tensor.is_cpu)
         return self._ids[id(obj)][1]
 
-    def _in_pickle(self, tensor: torch.Tensor, nbytes: int) -> bytes | pickle.PickleBuffer:
-        if nbytes < IN_BAND_BYTES and (tensor.is_cpu or not nbytes):
-            return ctypes.string_at(_address(tensor), nbytes) if nbytes else b""
-        self._next = self._segment(tensor, nbytes)
-        return pickle.PickleBuffer(bytearray())  # pickled next, which brings it to `_take`
-
-    def _take(self, buffer: pickle.PickleBuffer) -> bool:
-        """Return whether the buffer stays in the pickle."""
-        segment, self._next = self._next, None
-        if segment is None:
-            raw = buffer.raw()
-            if len(raw) < IN_BAND_BYTES:
-                return True
-            segment = self._hold(raw)
-        self.segments.append(segment)
-        return False
-
-    def _segment(self, tensor: torch.Tensor, nbytes: int) -> memoryview | torch.Tensor:
+    def _data(self, tensor: torch.Tensor, nbytes: int, may_be_in_band: bool = True) -> load.Data:
+        """Take a tensor's memory, and return what the pickle holds in its place."""
         address = _address(tensor) if nbytes else 0
-        if tensor.is_cpu or not nbytes:
-            return self._hold(memory.window(address, nbytes, tensor.untyped_storage()))
+        is_on_host = tensor.is_cpu or not nbytes
+        if is_on_host and nbytes < IN_BAND_BYTES and may_be_in_band:
+            return bytes(memory.everything[address : address + nbytes])
         self._count(nbytes)
+        if is_on_host:
+            self.segments.append(memory.window(address, nbytes, tensor.untyped_storage()))
+            return None
         start = int(tensor.storage_offset()) * tensor.itemsize
         raw = memory.bytes_of(tensor.untyped_storage())[start : start + nbytes]
-        if not self._stage:
-            return raw
-        self.staged.add(raw.device)
-        pinned = _devices.copy_to_host(raw)
-        return memory.window(pinned.data_ptr(), nbytes, pinned)
+        if nbytes >= BUNDLE_BYTES or (self._bundle and raw.device != self._bundle[0].device):
+            self.segments.append(raw)
+            return None
+        self._bundle.append(raw)
+        return len(self._bundle) - 1
 
-    def _hold(self, lent: memoryview) -> memoryview:
-        self._count(len(lent))
-        return memory.snapshot(lent) if self._copy else lent
+    def _close_bundle(self) -> None:
+        table = wire.pack_numbers([len(raw) for raw in self._bundle])
+        self._count(len(table))
+        data = self._bundle[0] if len(self._bundle) == 1 else torch.cat(self._bundle)
+        self.segments += [memoryview(table), data]
+
+    def _take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        """Return whether a buffer that some object has lent stays inside the pickle."""
+        raw = buffer.raw()
+        if len(raw) < IN_BAND_BYTES:
+            return True
+        self._count(len(raw))
+        self.segments.append(raw)
+        return False
 
     def _count(self, nbytes: int) -> None:
         self.nbytes += nbytes
@@ -140,9 +160,20 @@ class Capture:
             )
 
 
+def _reduce_array(array: np.ndarray[Any, Any]) -> Any:
+    if array.dtype.hasobject:
+        return NotImplemented
+    flags = array.flags
+    if 0 < array.nbytes < IN_BAND_BYTES and flags.c_contiguous:
+        # The constructor is C, so the receiver runs no Python for this array.
+        return np.ndarray, (array.shape, array.dtype, bytearray(array.tobytes()))
+    # Protocol 5 would deliver a read-only array as such, and a strided one in band.
+    return NotImplemented if flags.writeable and flags.forc else array.copy("A").__reduce_ex__(5)
+
+
 def _address(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr()
-    if address <= tensor.storage_offset() * tensor.itemsize:  # an offset from null
+    if address <= tensor.storage_offset() * tensor.itemsize:  # It is an offset from null.
         raise ValueError(
             f"a tensor of shape {tuple(tensor.shape)} has no memory of its own, as with autograd's "
             "zero gradients and functional tensors; send a clone of it"
@@ -152,25 +183,25 @@ def _address(tensor: torch.Tensor) -> int:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return (
-        (tensor.is_cpu or tensor.device.type == _devices.accelerator())
+        (tensor.is_cpu or devices.is_accelerator(tensor.device))
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
         and not tensor.__dict__
     )
 
 
-def _as_stored(obj: Any) -> views.Stored:
+def _as_stored(obj: object) -> views.Stored:
     if isinstance(obj, views.Stored):
         return obj
-    raw = memory.bytes_of(_torch.untyped(obj))
+    raw = memory.bytes_of(torch_private.untyped(obj))
     if raw.is_meta:
         raise ValueError("a storage on the meta device has no data to send")
     return views.Stored(raw, len(raw), getattr(obj, "dtype", None))
 
 
 def _place(device: torch.device) -> _Place | torch.device:
-    known = device.type in ("cpu", _devices.accelerator())
-    return _Place(device.type != "cpu") if known else device
+    is_known = device.type == "cpu" or devices.is_accelerator(device)
+    return _Place(device.type != "cpu") if is_known else device
 
 
 def _reduce_as_torch_does(tensor: torch.Tensor, protocol: int) -> Any:
@@ -188,8 +219,13 @@ def _pickler_for(module: ModuleType) -> Any:
         capture: Capture
 
         def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, (_Place, _SPECIAL)):
-                return self.capture.reduce(obj)
+            # Pickle asks here before it looks at copyreg, whose reducers must still come first.
+            kind = type(obj)
+            if kind not in copyreg.dispatch_table:
+                if kind is torch.Tensor and (batcher := self.capture.batcher):
+                    return batcher.add(obj) or self.capture.reduce(obj)
+                if isinstance(obj, _SPECIAL):
+                    return self.capture.reduce(obj)
             return inherited(self, obj) if inherited else NotImplemented
 
     return Pickler
@@ -198,9 +234,11 @@ def _pickler_for(module: ModuleType) -> Any:
 class _RestrictedPickler(pickle.Pickler):
     capture: Capture
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: object) -> object:
         stands_in = isinstance(obj, (_Place, views.Stored, _STORAGES))
         return self.capture.persistent_id(obj) if stands_in else None
 
-    def reducer_override(self, obj: Any) -> Any:
-        return _reduce_as_torch_does(obj, 2) if isinstance(obj, torch.Tensor) else NotImplemented
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, torch.Tensor) and type(obj) not in copyreg.dispatch_table:
+            return _reduce_as_torch_does(obj, 2)
+        return NotImplemented

@@ -1,163 +1,235 @@
-"""Rebuilds an object from its segments, on a library thread. Pickles call into this module."""
+"""Rebuilds an object from its segments. Pickles call into this module by name."""
 
 import contextlib
+import contextvars
 import io
 import operator
 import pickle
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
-from asyncobj import _devices, _torch
 from asyncobj._codec import memory
-from asyncobj._codec.gc_pause import collector_paused
+from asyncobj._codec.batches import Batch
+from asyncobj._codec.interpreter import collector_paused
+from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import wire
 
-LIST_MARK = b"["  # then a count and that many pickles; a lone pickle never starts so
-LARGE_PICKLE = 2**19 + 2**10  # anything smaller loads in one go, holding the GIL for a few ms
+Segment = memoryview | torch.Tensor
+# A pickle holds a tensor's bytes, or its place in the bundle, or None for the next segment.
+Data = bytes | int | None
+_Cut = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
-_Data = bytes | memoryview | torch.Tensor
-_local = threading.local()
+LIST_MARK = b"["  # A count and that many pickles follow. A lone pickle never starts with this.
+PRELUDE_MARK = b"^"  # A pickle of the count of blobs and of the batches comes first.
+LARGE_PICKLE = 513 * 1024  # Anything smaller loads in one go, holding the GIL for a few ms.
+_MANY_OBJECTS = 2**15  # This much pickle can make enough objects to set the cyclic collector off.
+
+# Rebuilding what these modules name queues no work on an accelerator.
+_INERT_MODULES = frozenset({"asyncobj", "builtins", "collections", "numpy"})
+
+_arrival: contextvars.ContextVar["Arrival"] = contextvars.ContextVar("arrival")
 
 
 class Arrival:
-    """Loads one call's objects. When its `with` block ends, they are ready on every stream."""
+    """Loads one call's objects. The copies that it makes to a device have all run when it ends."""
 
-    def __init__(self, map_location: torch.device | None, caller: _devices.Caller) -> None:
+    def __init__(
+        self,
+        map_location: torch.device | None,
+        caller: devices.Caller,
+        module: ModuleType,
+        weights_only: bool,
+        may_import: bool = True,
+    ) -> None:
+        """`may_import` says whether to wait for the locks of modules that are being imported."""
         self.map_location = map_location
+        self.readiness: devices.Readiness | None = None
+        self.ran_user_code = weights_only  # The restricted loader does not say what it has called.
+        self.may_import = may_import
+        self._on_device: list[torch.Tensor] = []
         self._caller = caller
-        self._streams: dict[torch.device, torch.Stream] = {}
-        self._cleanup = contextlib.ExitStack()
+        self._module = module
+        self._weights_only = weights_only
+        self._segments: Sequence[Segment] = ()
+        self._unread: Iterator[Segment] = iter(())
+        self._bundle: Sequence[torch.Tensor] = ()
+        self._batches: list[Batch] = []
+        self._feeds: dict[int, Iterator[torch.Tensor]] = {}
 
-    def __enter__(self) -> None:
-        _local.arrival = self
-        self._caller.enter()
-
-    def __exit__(self, *_: object) -> None:
-        _local.arrival = None
-        self._cleanup.close()
-
-    def load(self, segments: Sequence[Any], module: ModuleType, weights_only: bool) -> Any:
-        large = len(segments[0]) >= LARGE_PICKLE
-        if large:
-            self._cleanup.enter_context(collector_paused())
-        file: Any = _YieldingFile(segments[0]) if large else io.BytesIO(segments[0])
-        if weights_only:
-            load_one = partial(_torch.load_restricted, file, partial(_persistent, segments, {}))
-        else:
-            buffers = (s if isinstance(s, torch.Tensor) else memory.owned(s) for s in segments[1:])
-            load_one = partial(_unpickle, module, file, buffers)
-        count = _list_length(segments[0], file)
+    def load_all(self, objects: Sequence[Sequence[Segment]]) -> list[object]:
+        is_large = sum(len(segments[0]) for segments in objects) >= _MANY_OBJECTS
+        token = _arrival.set(self)
         try:
-            return load_one() if count is None else [load_one() for _ in range(count)]
+            with collector_paused() if is_large else contextlib.nullcontext():
+                loaded = [self._load(segments) for segments in objects]
         finally:
-            _torch.validate_sparse(weights_only)
+            _arrival.reset(token)
+            torch_private.validate_sparse(self._weights_only)
+        if self.ran_user_code:
+            self.readiness = devices.mark_result(None, tensors=self._on_device)
+        elif self._on_device:
+            self.readiness = devices.Readiness((), self._on_device)
+        return loaded
 
     def device(self, on_accelerator: bool) -> torch.device:
         if self.map_location is not None:
             return self._caller.resolve(self.map_location)
-        return self._caller.device() if on_accelerator else _devices.CPU
+        return self._caller.device() if on_accelerator else devices.CPU
 
-    def storage(self, data: _Data, on_accelerator: bool) -> torch.UntypedStorage:
+    def storage(self, data: Data, on_accelerator: bool) -> torch.UntypedStorage:
         target = self.device(on_accelerator)
-        if isinstance(data, torch.Tensor):
-            source = data
-        elif target.type == "cpu":
-            return memory.storage_of(memory.owned(memoryview(data)))
-        else:
-            source = memory.as_tensor(memoryview(data))
-        to_accelerator = target.type == _devices.accelerator()
-        with _devices.on_side_stream(target if to_accelerator else source.device):
-            moved = torch.empty_like(source, device=target).copy_(source)
-        if to_accelerator:
-            # Keeps the side stream from reusing this memory while the caller's stream needs it.
-            moved.record_stream(self._join_callers_stream(target))
-        return moved.untyped_storage()
+        if isinstance(data, int):
+            self._bundle = self._bundle or self._open_bundle(target)
+            return self._bundle[data].untyped_storage()
+        segment = next(self._unread) if data is None else memoryview(data)
+        if target.type == "cpu" and isinstance(segment, memoryview):
+            return memory.storage_of(segment)
+        return self._move(segment, target, lambda whole: [whole])[0].untyped_storage()
 
-    def _join_callers_stream(self, device: torch.device) -> torch.Stream:
-        """Tensors that a `__setstate__` or a fold makes from here on must belong to that stream."""
-        if device not in self._streams:
-            self._streams[device] = self._caller.stream_on(device)
-            self._cleanup.enter_context(_devices.on_stream(self._streams[device]))
-        return self._streams[device]
+    def blob(self, number: int) -> bytes:
+        segment = self._segments[1 + number]
+        assert isinstance(segment, memoryview)
+        return memory.as_bytes(segment)
+
+    def feed(self, number: int) -> Iterator[torch.Tensor]:
+        if number not in self._feeds:
+            batch, target = self._batches[number], self.device(on_accelerator=False)
+            self._feeds[number] = iter(self._move(memoryview(batch.data), target, batch.cut))
+        return self._feeds[number]
+
+    def _load(self, segments: Sequence[Segment]) -> object:
+        pickled = segments[0]
+        assert isinstance(pickled, memoryview)
+        file: Any = _YieldingFile(pickled) if len(pickled) >= LARGE_PICKLE else io.BytesIO(pickled)
+        blob_count, mark = 0, file.read(1)
+        if mark == PRELUDE_MARK and not self._weights_only:
+            (blob_count, self._batches), mark = pickle.load(file), file.read(1)
+        self._segments, self._unread = segments, iter(segments[1 + blob_count :])
+        self._bundle, self._feeds = (), {}
+        count = _list_length(mark, file)
+        return (
+            self._unpickle(file) if count is None else [self._unpickle(file) for _ in range(count)]
+        )
+
+    def _unpickle(self, file: Any) -> object:
+        if self._weights_only:
+            return torch_private.load_restricted(file, partial(_load_persistent, {}))
+        return _unpickler_for(self._module)(file, buffers=map(_as_buffer, self._unread)).load()
+
+    def _open_bundle(self, target: torch.device) -> Sequence[torch.Tensor]:
+        *_, table, data = self._segments
+        assert isinstance(table, memoryview)
+        sizes = wire.parse_numbers(table)
+        return self._move(
+            data, target, lambda whole: torch.ops.aten.split_with_sizes_copy(whole, sizes)
+        )
+
+    def _move(self, segment: Segment, target: torch.device, cut: _Cut) -> Sequence[torch.Tensor]:
+        """Copy a segment to `target` in one go, and cut it there into separate storages."""
+        source = segment if isinstance(segment, torch.Tensor) else memory.as_tensor(segment)
+        is_to_accelerator = devices.is_accelerator(target)
+        with devices.on_side_stream(target if is_to_accelerator else source.device):
+            pieces = cut(torch.empty_like(source, device=target).copy_(source))
+        if is_to_accelerator:
+            # This keeps the side stream from reusing memory that the caller's stream still needs.
+            devices.Readiness((), pieces).order_reader()
+            self._on_device += pieces
+        return pieces
 
 
 def tensor(
-    data: _Data,
+    data: Data,
     dtype: torch.dtype,
     shape: tuple[int, ...],
     stride: tuple[int, ...],
     requires_grad: bool,
     on_accelerator: bool,
 ) -> torch.Tensor:
-    arrival: Arrival = _local.arrival
+    arrival = _arrival.get()
     if type(data) is bytes and not on_accelerator and arrival.map_location is None:
-        result = torch.empty_strided(shape, stride, dtype=dtype, device=_devices.CPU)
-        memory.copy_small(result.data_ptr(), data, len(data))
+        result = torch.empty_strided(shape, stride, dtype=dtype, device=devices.CPU)
+        address = result.data_ptr()
+        memory.everything[address : address + len(data)] = data
     else:
         raw = arrival.storage(data, on_accelerator)
         result = torch.empty(0, dtype=dtype, device=raw.device).set_(raw, 0, shape, stride)
     return result.requires_grad_() if requires_grad else result
 
 
-def storage(data: _Data, dtype: torch.dtype | None, on_accelerator: bool) -> Any:
-    raw = _local.arrival.storage(data, on_accelerator)
-    return raw if dtype is None else _torch.typed(raw, dtype)
+def storage(data: Data, dtype: torch.dtype | None, on_accelerator: bool) -> object:
+    raw = _arrival.get().storage(data, on_accelerator)
+    return raw if dtype is None else torch_private.typed(raw, dtype)
+
+
+def blob(number: int) -> bytes:
+    return _arrival.get().blob(number)
+
+
+def feed(number: int) -> Iterator[torch.Tensor]:
+    return _arrival.get().feed(number)
 
 
 def device(on_accelerator: bool) -> torch.device:
-    arrival: Arrival = _local.arrival
-    return arrival.device(on_accelerator)
+    return _arrival.get().device(on_accelerator)
 
 
-def _persistent(segments: Sequence[Any], loaded: dict[int, Any], pid: Any) -> Any:
-    _, index, dtype, on_accelerator = pid
-    if index == 0:
+def _load_persistent(loaded: dict[int, object], persistent_id: Any) -> object:
+    _, key, data, dtype, on_accelerator = persistent_id
+    if key < 0:
         return device(on_accelerator)
-    if index not in loaded:
-        loaded[index] = storage(segments[index], dtype, on_accelerator)
-    return loaded[index]
+    if key not in loaded:
+        loaded[key] = storage(data, dtype, on_accelerator)
+    return loaded[key]
 
 
-def _list_length(pickled: memoryview, file: Any) -> int | None:
-    return wire.parse_numbers(file.read(9)[1:])[0] if pickled[:1] == LIST_MARK else None
+def _as_buffer(segment: Segment) -> memoryview:
+    """Return a view whose `obj` is exactly that memory, since pickle's own recipe reads `obj`."""
+    assert isinstance(segment, memoryview)
+    return np.frombuffer(memory.owned(segment), np.uint8).data
 
 
-def _unpickle(module: ModuleType, file: Any, buffers: Iterator[Any]) -> Any:
-    return _unpickler_for(module)(file, buffers=buffers).load()
+def _list_length(mark: bytes, file: Any) -> int | None:
+    """Return how many pickles follow a mark that has just been read, or None if it begins one."""
+    if mark == LIST_MARK:
+        return wire.parse_numbers(file.read(8))[0]
+    file.seek(-1, io.SEEK_CUR)
+    return None
 
 
 @cache
 def _unpickler_for(pickle_module: ModuleType) -> Any:
     class Unpickler(getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
-        def find_class(self, module: str, name: str) -> Any:
-            # Importing would wait for the module's lock, which a caller holds if it is waiting
-            # for this object while that module is being imported.
-            try:
-                return operator.attrgetter(name)(sys.modules[module])
-            except (KeyError, AttributeError):
-                return super().find_class(module, name)
+        def find_class(self, module: str, name: str) -> object:
+            arrival, found = _arrival.get(), None
+            if not arrival.may_import:
+                with contextlib.suppress(KeyError, AttributeError):
+                    found = operator.attrgetter(name)(sys.modules[module])
+            found = super().find_class(module, name) if found is None else found
+            is_inert = isinstance(found, torch.dtype) or found is torch_private.rebuild_parameter
+            if not is_inert and module.partition(".")[0] not in _INERT_MODULES:
+                arrival.ran_user_code = True
+            return found
 
     return Unpickler
 
 
 class _BuiltinsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError("not built-in data")
+    def find_class(self, module: str, name: str) -> object:
+        raise pickle.UnpicklingError("this is not built-in data")
 
 
-def load_builtins(pickled: memoryview) -> Any:
+def load_builtins(pickled: bytes) -> object:
     """Load small built-in data, or raise. This runs no user code, so it is safe on any thread."""
     file = io.BytesIO(pickled)
-    count = _list_length(pickled, file)
-    if count is None:
+    if not pickled.startswith(LIST_MARK):
         return _BuiltinsOnly(file).load()
-    return [_BuiltinsOnly(file).load() for _ in range(count)]
+    return [_BuiltinsOnly(file).load() for _ in range(_list_length(file.read(1), file) or 0)]
 
 
 class _YieldingFile:
@@ -165,6 +237,7 @@ class _YieldingFile:
 
     def __init__(self, data: memoryview) -> None:
         self._data = data
+        self._at = 0
 
     def read(self, count: int) -> bytes:
         return bytes(self._take(count))
@@ -175,8 +248,13 @@ class _YieldingFile:
         return len(taken)
 
     def readline(self) -> bytes:
-        return self.read(bytes(self._data[:4096]).find(b"\n") + 1)
+        return self.read(bytes(self._data[self._at : self._at + 4096]).find(b"\n") + 1)
+
+    def seek(self, offset: int, _: int) -> None:
+        """Move from the current position."""
+        self._at += offset
 
     def _take(self, count: int) -> memoryview:
-        taken, self._data = self._data[:count], self._data[count:]
+        taken = self._data[self._at : self._at + count]
+        self._at += len(taken)
         return taken

@@ -5,36 +5,38 @@ like any other, and outlive its neighbours without pinning them.
 """
 
 import ctypes
-import mmap
-from typing import Any
+import sys
+from collections.abc import Sequence
 
 import torch
 
-_HUGE_PAGE = 2 * 2**20
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+from asyncobj._compat import system
 
-# Unlike ctypes.memmove this keeps the GIL, which costs more to get back than a small copy takes.
-copy_small = ctypes.PyDLL(None).memcpy
-copy_small.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-copy_small.restype = None
+# A shorter copy takes less time than it may take to get the GIL back afterwards.
+_LONG_COPY = 2**20
 
 
 class _Window(ctypes.Array[ctypes.c_ubyte]):
-    """One type for every size: ctypes would build a class for each."""
+    """One type serves every size, where ctypes would build a class for each."""
 
     _type_ = ctypes.c_ubyte
-    _length_ = 2**60
-    owner: Any
-    adoptable = False
+    _length_ = sys.maxsize // 8
+    owner: object
+    is_adoptable = False
 
 
-def window(address: int, nbytes: int, owner: object, adoptable: bool = False) -> memoryview:
-    # Not Tensor.numpy(), which leaves the tensor's storage unresizable for good.
+# All of this process's memory, for short copies that must cost as little as possible.
+everything = memoryview(_Window.from_address(0)).cast("B")
+
+
+def window(address: int, nbytes: int, owner: object, is_adoptable: bool = False) -> memoryview:
+    """Return a view of raw memory. `Tensor.numpy` would leave a storage unresizable for good."""
+    if not nbytes:
+        return memoryview(bytearray())
     array = _Window.from_address(address)
     array.owner = owner
-    array.adoptable = adoptable
-    return memoryview(array).cast("B")[:nbytes] if nbytes else memoryview(bytearray())
+    array.is_adoptable = is_adoptable
+    return memoryview(array).cast("B")[:nbytes]
 
 
 def allocate(nbytes: int) -> memoryview:
@@ -43,34 +45,65 @@ def allocate(nbytes: int) -> memoryview:
     except RuntimeError:
         raise MemoryError(f"cannot allocate {nbytes} bytes") from None
     address = storage.data_ptr()
-    if nbytes >= _HUGE_PAGE:  # page faults would cost several times the copy
-        lead = address % mmap.PAGESIZE
-        _madvise(address - lead, nbytes + lead, mmap.MADV_HUGEPAGE)
-    return window(address, nbytes, storage, adoptable=True)
+    system.prefer_huge_pages(address, nbytes)
+    return window(address, nbytes, storage, is_adoptable=True)
 
 
-def snapshot(source: memoryview) -> memoryview:
-    target = allocate(len(source))
-    if source.readonly:
+def allocate_bytes(nbytes: int) -> memoryview:
+    """Return a writable view of a new `bytes`, which nothing else may see until it is filled."""
+    blob = bytes(nbytes)
+    address = ctypes.cast(ctypes.c_char_p(blob), ctypes.c_void_p).value or 0
+    system.prefer_huge_pages(address, nbytes)
+    return window(address, nbytes, blob)
+
+
+def as_bytes(segment: memoryview) -> bytes:
+    """Return the `bytes` behind a view from `allocate_bytes`, or else a copy of the segment."""
+    owner = getattr(segment.obj, "owner", None)
+    return owner if type(owner) is bytes else bytes(segment)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy between views of one length, letting other threads run if that takes long."""
+    if len(source) < _LONG_COPY or source.readonly:
         target[:] = source
-    elif len(source):  # lets other threads run
-        ctypes.memmove(_address(target), _address(source), len(source))
+    else:
+        ctypes.memmove(address_of(target), address_of(source), len(source))
+
+
+def copy_all(targets: Sequence[memoryview], sources: Sequence[memoryview]) -> None:
+    """Copy between two series of views that hold the same bytes but are cut differently."""
+    remaining = iter(targets)
+    target = memoryview(b"")
+    for source in sources:
+        while len(source):
+            if not len(target):
+                target = next(remaining)
+            count = min(len(source), len(target))
+            if count:
+                copy(target[:count], source[:count])
+            target, source = target[count:], source[count:]
+
+
+def snapshot(*sources: memoryview) -> memoryview:
+    target = allocate(sum(map(len, sources)))
+    copy_all([target], sources)
     return target
 
 
 def owned(segment: memoryview) -> memoryview:
     """Return the segment if a result may keep it, or else a copy."""
-    return segment if getattr(segment.obj, "adoptable", False) else snapshot(segment)
+    return segment if getattr(segment.obj, "is_adoptable", False) else snapshot(segment)
 
 
 def storage_of(segment: memoryview) -> torch.UntypedStorage:
-    """Return the storage behind an `owned` segment."""
-    return segment.obj.owner if len(segment) else torch.UntypedStorage(0)  # type: ignore[attr-defined]
+    """Return a storage with the segment's bytes: its own if a result may keep that, or a copy."""
+    return owned(segment).obj.owner if len(segment) else torch.UntypedStorage(0)  # type: ignore[attr-defined]
 
 
 def as_tensor(segment: memoryview) -> torch.Tensor:
     if segment.readonly or not len(segment):
-        return bytes_of(storage_of(snapshot(segment)))
+        return bytes_of(storage_of(segment))
     return torch.frombuffer(segment, dtype=torch.uint8)
 
 
@@ -78,5 +111,5 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _address(view: memoryview) -> int:
+def address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))

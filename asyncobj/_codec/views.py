@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from asyncobj import _torch
+from asyncobj._compat import torch_private
 
 _UNPACKED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 
@@ -14,7 +14,7 @@ class Stored(NamedTuple):
 
     tensor: torch.Tensor
     nbytes: int
-    dtype: torch.dtype | None  # None for an untyped storage
+    dtype: torch.dtype | None  # This is None for an untyped storage.
 
 
 def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -39,22 +39,22 @@ def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 def trim(rebuild: Any, args: tuple[Any, ...], place: Any) -> tuple[Any, tuple[Any, ...]]:
     """Rewrite torch's own reduction of a tensor to hold compact memory and no sender's device."""
-    if rebuild is _torch.rebuild_subclass:
+    if rebuild is torch_private.rebuild_subclass:
         inner, cls, inner_args, state = args
         inner, inner_args = trim(inner, inner_args, place)
         return rebuild, (inner, cls, inner_args, state)
-    if rebuild is _torch.rebuild_wrapper:
+    if rebuild is torch_private.rebuild_wrapper:
         return rebuild, tuple(place(arg) if isinstance(arg, torch.device) else arg for arg in args)
-    if rebuild is _torch.rebuild_dense_with_dtype:
+    if rebuild is torch_private.rebuild_dense_with_dtype:
         dtype = element = args[6]
-    elif rebuild is _torch.rebuild_dense:
+    elif rebuild is torch_private.rebuild_dense:
         dtype = element = args[0].dtype
-    elif rebuild is _torch.rebuild_quantized and args[0].dtype in _UNPACKED:
+    elif rebuild is torch_private.rebuild_quantized and args[0].dtype in _UNPACKED:
         dtype, element = args[0].dtype, _UNPACKED[args[0].dtype]
     else:
         return rebuild, args
     storage, offset, shape, stride, *rest = args
-    storage = _torch.untyped(storage)
+    storage = torch_private.untyped(storage)
     whole = torch.empty(0, dtype=element, device=storage.device).set_(storage)
     view, nbytes = compact(whole.as_strided(shape, stride, offset))
     return rebuild, (Stored(view, nbytes, dtype), 0, shape, view.stride(), *rest)

@@ -1,188 +1,331 @@
-"""Runs any number of collectives at once, each through its chain of Work.
+"""Runs any number of collectives at once, each through its sizes and then its payloads.
 
-Frames are matched by (channel, turn), never by timing. Links keep order and every call opens over
-the same tree, so on each rank a channel's calls finish their sizes in turn order.
+Frames are matched by channel and turn, never by timing. Links keep order and every call uses the
+same tree, so on each rank a channel's calls finish their sizes in the order of their turns.
 """
 
+import math
 from collections import Counter
-from functools import partial
+from collections.abc import Iterator, Mapping
 
-from asyncobj._errors import MismatchError
-from asyncobj._protocol import chains, wire
-from asyncobj._protocol.call import Call, Work
-from asyncobj._protocol.faults import (
-    error_in,
-    lost_error,
-    mismatch_error,
-    refusal_after,
-)
+from asyncobj._protocol import agreement, operations
+from asyncobj._protocol.agreement import Mismatch
+from asyncobj._protocol.effects import Connect, Effect, Finish, Joined, Moving, Release, Transmit
+from asyncobj._protocol.exchange import Exchange
+from asyncobj._protocol.frames import Kind, Parcel, Part, Sizes, decode_text, encode_text
 from asyncobj._protocol.losses import Losses
-from asyncobj._protocol.tree import Tree
-from asyncobj._protocol.wire import EVERYONE, Frame, Record
-from asyncobj._protocol.world import World
+from asyncobj._protocol.operations import Receivers
+from asyncobj._protocol.requests import (
+    ANY_SIGNATURE,
+    EVERYONE,
+    Collective,
+    Content,
+    Context,
+    Contribution,
+    Failure,
+    Payload,
+    Request,
+    digest,
+    signature,
+)
+from asyncobj._protocol.topology import Layout
 
-_Turn = tuple[int, int]
+MACHINE_ID_BYTES = 8
+
+_JOIN = Collective(operations.ALL_GATHER)
+_JOIN_CONTEXT = Context("", 0, math.inf, 0)
+_Frames = dict[tuple[int, int], Sizes]  # By round and sender.
+
+
+class Call:
+    """The progress of one collective on this rank. Only the engine's thread writes to it."""
+
+    def __init__(self, request: Request, action: Collective, turn: int, inbox: _Frames) -> None:
+        self.request = request
+        self.action = action
+        self.channel = request.context.number
+        self.turn = turn
+        self.inbox = inbox
+        self.parts: list[Part] = []
+        self.payloads: dict[int, Payload] = {}  # This rank's own, by destination.
+        self.round = 0
+        self.exchange: Exchange | None = None  # The round in progress.
+        self.has_sizes = False
+        self.is_aborted = False
+        self.contents: dict[int, Content] = {}  # By origin.
+        self.awaited: dict[int, int] = {}  # For each origin of a payload, the peer that brings it.
+        self.staged: set[int] = set()  # The origins whose accelerator was still to write it.
+        self.unsent_sizes: Counter[int] = Counter()
+        self.unsent_parcels: set[tuple[int, int]] = set()  # As peer and origin.
+
+    def needs(self) -> set[int]:
+        """Return the peers without which this call cannot go on."""
+        exchange = self.exchange  # Another thread may be asking, for a future's repr.
+        peers = {*self.awaited.values(), *(peer for peer, _ in list(self.unsent_parcels))}
+        return peers | exchange.unheard if exchange else peers
 
 
 class Collectives:
-    def __init__(self, tree: Tree, world: World, down: dict[int, str]) -> None:
-        self.calls: dict[_Turn, Call] = {}
+    def __init__(
+        self, rank: int, size: int, introduction: bytes, effects: list[Effect], losses: Losses
+    ) -> None:
+        """`introduction` is this rank's machine id followed by its address."""
+        self.calls: dict[tuple[int, int], Call] = {}  # By channel and turn.
         self.made: Counter[int] = Counter()
-        self.losses = Losses(world)
-        self._tree = tree
-        self._world = world
-        self._down = down
-        self._chains: dict[Call, chains.Chain] = {}  # an aborted call has none
-        self._early: dict[_Turn, dict[tuple[int, int], Frame]] = {}
-        self._heard: dict[int, dict[int, int]] = {}  # by neighbour and channel: rounds of sizes
-        self._mismatches: dict[int, MismatchError | None] = {}  # None until the sides are known
+        self.layout: Layout | None = None
+        # Until the join has shown where the ranks are, the tree treats them as one machine.
+        self.tree = Layout([0] * size).tree(rank)
+        self._rank = rank
+        self._introduction = introduction
+        self._effects = effects
+        self._losses = losses
+        self._join: Call | None = None
+        self._early: dict[tuple[int, int], _Frames] = {}  # For calls that this rank has not made.
+        self._heard: dict[int, dict[int, int]] = {}  # The turns heard of, by peer and channel.
+        self.mismatches: dict[int, Mismatch | None] = {}  # None until the sides are known.
 
-    def start(self, call: Call) -> None:
-        call.seq = self.made[call.channel]
-        self.made[call.channel] += 1
-        self.calls[call.channel, call.seq] = call
-        if call.channel in self._mismatches:
-            self._refuse_after_mismatch(call.channel)
-        elif self.losses.reasons and (lost := self.losses.dooming(call)):
-            self._abort(call, lost_error(call, lost))
-        else:
-            if call.seq == 0:  # so that later links need no store, which may go with rank 0
-                call.records.append(Record(wire.NOTE, call.rank, EVERYONE, self._world.address))
-            self._chains[call] = chains.collective(call, self._tree, self._on_sizes)
-            self.advance(call)
+    def start(self, request: Request, action: Collective, contribution: Contribution) -> None:
+        if self._join is None:
+            joining = Request(_JOIN, _JOIN_CONTEXT, "join", request.site, 0, math.inf, False)
+            self._join = self._take_turn(joining, _JOIN, {EVERYONE: self._introduction})
+            self._effects += map(Connect, self.tree.neighbours)
+            self._begin(self._join)
+        self._begin(self._take_turn(request, action, contribution))
 
-    def receive(self, peer: int, frame: Frame) -> None:
-        if frame.kind == wire.LOSS:
-            if self.losses.hear(frame):
-                self._abort_doomed()
-            return
-        if frame.kind == wire.SIZES:
-            self._heard.setdefault(peer, {})[frame.channel] = frame.seq + 1
-        turn = frame.channel, frame.seq
-        call = self.calls.get(turn)
-        if call and (work := call.work) and work.kind == frame.kind and peer in work.unheard:
-            work.unheard.remove(peer)
-            work.heard[peer] = frame
-            self.advance(call)
-        elif call or frame.seq >= self.made[frame.channel]:
-            self._early.setdefault(turn, {})[frame.kind, peer] = frame
+    def skip_to(self, channel: int, turn: int) -> None:
+        """This rank has made the turns before this one by other means."""
+        if turn > self.made[channel]:
+            self.made[channel] = turn
+            self._early = {k: v for k, v in self._early.items() if k[0] != channel or k[1] >= turn}
 
-    def expecting(self, frame: Frame) -> Call | None:
-        """Return the call that wants this payload, unless it was aborted."""
-        call = self.calls.get((frame.channel, frame.seq))
-        return call if call in self._chains else None
+    def settle(self, channel: int, turn: int, contents: Mapping[int, Content]) -> None:
+        """A call's small objects have all come by other means, and so have every other rank's."""
+        if call := self.calls.pop((channel, turn), None):
+            self._effects.append(Finish(call.request, contents))
 
-    def lose(self, peer: int) -> None:
-        if peer in self._heard:
-            self.losses.note(peer, self._down[peer], self._heard[peer])
-        elif peer not in self.losses.reasons:
-            # The peer cannot have finished a turn that this rank has not taken.
-            turns = {} if self._tree.is_neighbour(peer) else self.made
-            self.losses.note(peer, self._down[peer], turns)
-        waiting = [(call, call.work) for call in self.calls.values() if call.work]
-        for call, work in waiting:
-            self._write_off(call, work, peer)
-        self._abort_doomed()
-        for call, _ in waiting:
-            self.advance(call)
+    def users_calls(self) -> Iterator[Call]:
+        return (call for call in list(self.calls.values()) if call is not self._join)
 
-    def advance(self, call: Call) -> None:
-        """Follow the chain for as long as its Work is complete."""
-        while chain := self._chains.get(call):
-            work = call.work
-            if work and (work.unsent or work.unheard):
-                return
-            if work and work.kind == wire.PAYLOAD and not call.captured:
-                return
-            try:
-                self._post(call, next(chain))
-            except StopIteration as stop:
-                return self._conclude(call, stop.value)
-        if call.work and not call.work.unsent:
-            self._forget(call)
+    def waiting_for(self, call: Call) -> set[int]:
+        return self._join.needs() if self._join and not self.layout else call.needs()
 
-    def _post(self, call: Call, work: Work) -> None:
-        call.work = work
-        if early := self._early.get((call.channel, call.seq)):
-            for peer in [peer for peer in work.unheard if (work.kind, peer) in early]:
-                work.unheard.remove(peer)
-                work.heard[peer] = early.pop((work.kind, peer))
-        work.unsent.update(work.sends)
-        if self._down and (gone := (work.unsent | work.unheard) & self._down.keys()):
-            for peer in gone:
-                self._write_off(call, work, peer)
-            if self.losses.dooming(call):
-                work.unsent.clear()
-                return self._abort_doomed()
-        for peer in work.unsent | work.unheard:
-            self._world.connect(peer)
-        for peer, records in work.sends.items():
-            if peer in work.unsent:
-                frame = Frame(work.kind, call.channel, call.seq, work.signature, records)
-                self._world.send(peer, frame, partial(self._written, call, work, peer))
+    def on_sizes(self, peer: int, frame: Sizes) -> None:
+        key = frame.channel, frame.turn
+        if frame.round == 0:
+            self._heard.setdefault(peer, {})[frame.channel] = frame.turn + 1
+        if call := self.calls.get(key):
+            call.inbox[frame.round, peer] = frame
+            self._advance(call)
+        elif frame.turn >= self.made[frame.channel]:
+            self._early.setdefault(key, {})[frame.round, peer] = frame
 
-    def _written(self, call: Call, work: Work, peer: int) -> None:
-        work.unsent.discard(peer)
-        self.advance(call)
+    def admit(self, channel: int, turn: int) -> float | None:
+        call = self.calls.get((channel, turn))
+        return call.request.context.max_bytes if call and not call.is_aborted else None
 
-    def _write_off(self, call: Call, work: Work, peer: int) -> None:
-        # A child that sent its sizes and left has done its part, unless a payload is due to it.
-        if peer in work.unheard or (peer in work.unsent and work.kind == wire.PAYLOAD):
-            self.losses.doom(call, peer)
-        work.unsent.discard(peer)
+    def on_parcel(self, parcel: Parcel) -> None:
+        """Pass a payload on as soon as it begins to arrive, even before this rank has the sizes."""
+        call = self.calls[parcel.channel, parcel.turn]
+        if call.action.operation.receivers is Receivers.ALL and parcel.src != self._rank:
+            assert self.layout
+            for peer in self.layout.route(parcel.src, self._rank).onward:
+                self._send_parcel(call, peer, parcel)
+            self._advance(call)
 
-    def _on_sizes(self, call: Call, records: list[Record]) -> None:
-        for kind, src, _, data in records:
-            if kind == wire.NOTE:
-                self._world.learn(src, data)
-            elif kind == wire.DISAGREED and call.channel not in self._mismatches:
-                self._mismatches[call.channel] = None
-                for later in self._on_channel(call.channel):
-                    if later.seq > call.seq:
-                        self._chains.pop(later, None)
-                        later.work = None
+    def on_landed(self, parcel: Parcel, content: Content) -> None:
+        if call := self.calls.get((parcel.channel, parcel.turn)):
+            call.contents[parcel.src] = content
+            call.awaited.pop(parcel.src, None)
+            self._advance(call)
 
-    def _conclude(self, call: Call, records: list[Record]) -> None:
-        self._forget(call)
-        if records and records[0].kind == wire.DISAGREED:
-            mismatch = mismatch_error(call, {record.src: record.data for record in records})
-            # A copy, since the raised error will hold its reader's frames.
-            self._mismatches[call.channel] = MismatchError(str(mismatch), ranks=mismatch.ranks)
-            call.fail(mismatch)
-            self._refuse_after_mismatch(call.channel)
-        elif error := error_in(call, records):
-            call.fail(error)
-        else:
-            call.deliver({r.src: r for r in records if r.kind in (wire.INLINE, wire.SEGMENTS)})
+    def on_sent(self, peer: int, frame: Sizes | Parcel) -> None:
+        if call := self.calls.get((frame.channel, frame.turn)):
+            if isinstance(frame, Sizes):
+                call.unsent_sizes[peer] -= 1
+            else:
+                call.unsent_parcels.discard((peer, frame.src))
+            self._advance(call)
 
-    def _refuse_after_mismatch(self, channel: int) -> None:
-        mismatch = self._mismatches[channel]
-        for call in self._on_channel(channel):
-            if call not in self._chains and not call.work:
-                if mismatch:
-                    self._abort(call, refusal_after(call, mismatch))
-                elif lost := self.losses.dooming(call):
-                    self._abort(call, lost_error(call, lost))
-
-    def _on_channel(self, channel: int) -> list[Call]:
-        return [call for call in self.calls.values() if call.channel == channel]
-
-    def _abort_doomed(self) -> None:
+    def on_lost(self, peer: int) -> None:
+        loss = self._losses.down[peer]
+        if not self.layout:
+            # No rank can have finished a collective, since this one has not taken part in any.
+            self._losses.note(peer, loss, {})
+        elif peer in self.tree.neighbours:
+            self._losses.note(peer, loss, self._heard.get(peer, {}))
+        elif peer not in self._losses.known:
+            # The peer cannot have finished a turn that this rank has not taken. Its neighbours
+            # know more, and will say so.
+            self._losses.note(peer, loss, self.made)
         for call in list(self.calls.values()):
-            if lost := self.losses.dooming(call):
-                self._abort(call, lost_error(call, lost))
+            self._write_off_lost_peers(call)
+        self.abort_doomed()
+        for call in list(self.calls.values()):
+            self._advance(call)
 
-    def _abort(self, call: Call, error: BaseException) -> None:
-        self._chains.pop(call, None)
-        # Payloads already queued still go out, and may be reading memory that the caller lent.
-        if not (call.work and call.work.kind == wire.PAYLOAD and call.work.unsent):
-            self._forget(call)
-        call.fail(error)
+    def abort_doomed(self) -> None:
+        for call in list(self.calls.values()):
+            if not call.is_aborted and (lost := self._losses.dooming(call.channel, call.turn)):
+                self._abort(call, agreement.lost_error(call.request, lost))
 
-    def _forget(self, call: Call) -> None:
-        turn = call.channel, call.seq
-        self._early.pop(turn, None)
-        self._chains.pop(call, None)
-        call.work = None
-        if self.calls.pop(turn, None):
-            call.release()
+    def _take_turn(self, request: Request, action: Collective, contribution: Contribution) -> Call:
+        key = channel, turn = request.context.number, self.made[request.context.number]
+        call = self.calls[key] = Call(request, action, turn, self._early.pop(key, {}))
+        self.made[channel] += 1
+        if action.opens:
+            action.opens.number = digest(channel, turn)
+        if isinstance(contribution, Failure):
+            call.parts = [Part(Kind.FAILED, self._rank, EVERYONE, encode_text(contribution.text))]
+            return call
+        for dst, encoded in contribution.items():
+            if isinstance(encoded, bytes):
+                call.parts.append(Part(Kind.INLINE, self._rank, dst, encoded))
+            else:
+                kind = Kind.STAGED if encoded.is_staged else Kind.OFFER
+                call.parts.append(Part(kind, self._rank, dst))
+                call.payloads[dst] = encoded
+        return call
+
+    def _begin(self, call: Call) -> None:
+        """Start the first round, unless the call must wait for the join or for a mismatch."""
+        if mismatch := self.mismatches.get(call.channel):
+            self._abort(call, mismatch.refuse(call.request))
+        elif self._losses.known and (lost := self._losses.dooming(call.channel, call.turn)):
+            self._abort(call, agreement.lost_error(call.request, lost))
+        elif (self.layout or call is self._join) and call.channel not in self.mismatches:
+            terms = signature(call.action, call.request.weights_only)
+            call.exchange = Exchange(self._rank, self.tree, terms, call.parts)
+            self._advance(call)
+
+    def _advance(self, call: Call) -> None:
+        """Take every step that the frames so far allow."""
+        while exchange := call.exchange:
+            for peer in [peer for peer in exchange.unheard if (call.round, peer) in call.inbox]:
+                exchange.hear(peer, call.inbox.pop((call.round, peer)))
+            if exchange.unheard:
+                break
+            for peer, parts in exchange.advance().items():
+                call.unsent_sizes[peer] += 1
+                frame = Sizes(call.channel, call.turn, call.round, exchange.signature, parts)
+                self._effects.append(Transmit(peer, frame, confirm=True))
+            if exchange.is_over:
+                call.exchange = None
+                self._judge(call, exchange.result())
+        if self._losses.down and self._write_off_lost_peers(call):
+            self.abort_doomed()
+        if call.unsent_parcels or (call.channel, call.turn) not in self.calls:
+            return
+        if call.is_aborted:
+            del self.calls[call.channel, call.turn]
+            self._effects.append(Release(call.request))
+        elif call.has_sizes and not call.awaited and not any(call.unsent_sizes.values()):
+            self._finish(call)
+
+    def _judge(self, call: Call, parts: list[Part]) -> None:
+        """Decide what follows a round. Every rank has the same grounds, and so decides alike."""
+        kinds = {part.kind for part in parts}
+        if Kind.DISAGREED in kinds and call.round == 0:
+            return self._compare_calls(call)
+        call.has_sizes = True
+        call.parts = parts
+        if call is self._join:
+            self._learn_layout(parts)
+        elif kinds & {Kind.FAILED, Kind.DISAGREED}:
+            return
+        elif call.payloads or kinds & {Kind.OFFER, Kind.STAGED}:
+            self._move_payloads(call)
+
+    def _compare_calls(self, call: Call) -> None:
+        """Hold the channel's later calls, and have every rank say which call it made."""
+        self.mismatches[call.channel] = None
+        for later in self._later_calls(call):
+            later.exchange = None
+        text = encode_text(agreement.describe_call(call.request, call.action))
+        mine = Part(Kind.DISAGREED, self._rank, EVERYONE, text)
+        call.round = 1
+        call.exchange = Exchange(self._rank, self.tree, ANY_SIGNATURE, [mine])
+
+    def _learn_layout(self, parts: list[Part]) -> None:
+        introductions = [part.data for part in sorted(parts)]
+        self.layout = Layout([data[:MACHINE_ID_BYTES] for data in introductions])
+        self.tree = self.layout.tree(self._rank)
+        addresses = [data[MACHINE_ID_BYTES:] for data in introductions]
+        self._effects.append(Joined(addresses, len(self.layout.machines)))
+        self._effects += map(Connect, self.tree.neighbours)
+        for call in self.users_calls():
+            if not call.is_aborted and (call.channel, call.turn) in self.calls:
+                self._begin(call)
+
+    def _move_payloads(self, call: Call) -> None:
+        assert self.layout
+        self._effects.append(Moving(call.request))
+        rank, keeps_own = self._rank, call.action.keeps_own
+        for kind, src, dst, _ in call.parts:
+            if kind == Kind.INLINE or src in call.contents or (src == rank and not keeps_own):
+                continue
+            call.awaited[src] = self.layout.route(src, rank).source if dst == EVERYONE else src
+            self._effects.append(Connect(call.awaited[src]))
+            if kind == Kind.STAGED:
+                call.staged.add(src)
+        # Each rank begins with its successor, so that no receiver has everyone at once.
+        for dst in sorted(call.payloads, key=lambda dst: (dst <= rank, dst)):
+            peers = [dst]
+            if dst == EVERYONE:
+                peers = self.layout.route(rank, rank).onward + [rank] * keeps_own
+            for peer in peers:
+                self._send_parcel(
+                    call, peer, Parcel(call.channel, call.turn, rank, call.payloads[dst])
+                )
+
+    def _send_parcel(self, call: Call, peer: int, parcel: Parcel) -> None:
+        call.unsent_parcels.add((peer, parcel.src))
+        self._effects.append(Transmit(peer, parcel, confirm=True))
+
+    def _write_off_lost_peers(self, call: Call) -> bool:
+        """Stop waiting to send to lost peers. Return whether the call needed one of them."""
+        down = self._losses.down
+        needed = set() if call.is_aborted else call.needs() & down.keys()
+        for peer in needed:
+            self._losses.doom(peer, call.channel, call.turn)
+        # A child that sent its sizes and left has done its part, unless a payload is due to it.
+        for peer in call.unsent_sizes.keys() & down.keys():
+            del call.unsent_sizes[peer]
+        call.unsent_parcels = {pair for pair in call.unsent_parcels if pair[0] not in down}
+        return bool(needed)
+
+    def _finish(self, call: Call) -> None:
+        del self.calls[call.channel, call.turn]
+        if call is self._join:
+            call.parts = []
+        elif call.round == 1:
+            calls = {part.src: decode_text(part.data) for part in call.parts}
+            error = agreement.mismatch_error(call.request, calls)
+            mismatch = self.mismatches[call.channel] = Mismatch(str(error), error.ranks)
+            self._effects.append(Finish(call.request, error))
+            for later in self._later_calls(call):
+                self._abort(later, mismatch.refuse(later.request))
+        else:
+            self._effects.append(Finish(call.request, _outcome(call)))
+
+    def _abort(self, call: Call, error: Exception) -> None:
+        call.is_aborted = True
+        call.exchange = None
+        # Payloads that are on their way still go out, and may be reading memory that was lent.
+        is_held = bool(call.unsent_parcels)
+        if not is_held:
+            del self.calls[call.channel, call.turn]
+        if call is not self._join:
+            self._effects.append(Finish(call.request, error, is_held))
+
+    def _later_calls(self, call: Call) -> list[Call]:
+        return [c for c in self.calls.values() if c.channel == call.channel and c.turn > call.turn]
+
+
+def _outcome(call: Call) -> dict[int, Content] | Exception:
+    contents = call.contents
+    for kind, src, _, data in call.parts:
+        if kind == Kind.INLINE:
+            contents[src] = data
+        elif kind == Kind.FAILED:
+            contents[src] = Failure(src, decode_text(data))
+    return agreement.content_error(call.request, contents) or contents

@@ -1,64 +1,144 @@
-"""One rank's protocol state for one group. Events go in here; it acts only through its World.
+"""One rank's protocol state for one group. Each method is an event, and appends to `effects`.
 
-Not thread-safe: one thread owns it.
+The engine calls nobody. One thread owns it.
 """
 
-from asyncobj._protocol import wire
-from asyncobj._protocol.call import Call, Op
-from asyncobj._protocol.collectives import Collectives
-from asyncobj._protocol.faults import (
-    size_error,
-)
-from asyncobj._protocol.streams import Streams
-from asyncobj._protocol.tree import Tree
-from asyncobj._protocol.watchdog import Watchdog
-from asyncobj._protocol.wire import Frame
-from asyncobj._protocol.world import World
+import math
+from collections.abc import Mapping
 
-_STREAM_FRAMES = (wire.MESSAGE, wire.CLEAR, wire.MESSAGE_PAYLOAD)
+from asyncobj._protocol import frames
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.collectives import Collectives
+from asyncobj._protocol.deadlines import Deadlines, peers_of
+from asyncobj._protocol.deals import Deals
+from asyncobj._protocol.effects import Effect, Letter, Release, Turns
+from asyncobj._protocol.frames import MAIL, Frame, Parcel
+from asyncobj._protocol.losses import Losses
+from asyncobj._protocol.mailbox import Mailbox
+from asyncobj._protocol.outbox import Outbox
+from asyncobj._protocol.requests import (
+    Collective,
+    Content,
+    Contribution,
+    Draw,
+    Receive,
+    Request,
+    Send,
+)
 
 
 class Engine:
-    def __init__(self, tree: Tree, world: World) -> None:
-        self._down: dict[int, str] = {}  # peers from which nothing more can come, and why
-        self.collectives = Collectives(tree, world, self._down)
-        self.streams = Streams(world, self._down)
-        self._watchdog = Watchdog(world, self.collectives, self.streams)
+    def __init__(self, rank: int, size: int, introduction: bytes) -> None:
+        self.effects: list[Effect] = []
+        self._rank = rank
+        self._size = size
+        self._losses = Losses(self.effects)
+        self.collectives = Collectives(rank, size, introduction, self.effects, self._losses)
+        self.outbox = Outbox(rank, size, self.effects, self._losses)
+        self.mailbox = Mailbox(rank, size, self.effects, self._losses)
+        self.deals = Deals(rank, size, self.effects, self._losses)
+        self._deadlines = Deadlines(
+            rank, size, self.effects, self.collectives, self.outbox, self.mailbox
+        )
 
-    def start(self, call: Call) -> None:
-        self._watchdog.watch(call)
-        self._runner(call).start(call)
+    def start(self, request: Request, contribution: Contribution) -> None:
+        self._deadlines.watch(request)
+        self.mailbox.configure(request.context)
+        match request.action:
+            case Collective() as action:
+                self.collectives.start(request, action, contribution)
+                if action.opens:
+                    self.mailbox.configure(action.opens)
+                    if action.length is not None:
+                        self.deals.open(action.opens.number, action.length)
+            case Send() as action:
+                self.outbox.start(request, action, contribution)
+            case Receive() as action:
+                self.mailbox.start(request, action)
+            case Draw() as action:
+                self.deals.start(request, action)
 
-    def captured(self, call: Call, failure: str | None = None) -> None:
-        """The device has finished writing this call's objects, or has failed to."""
-        call.captured = True
-        if failure is not None:
-            call.large = dict.fromkeys(call.large, call.failure(failure))
-        self._runner(call).advance(call)
+    def withdraw(self, request: Request, letter: Letter | None) -> None:
+        """A receive is no longer wanted. `letter` is what it was given, if anything."""
+        assert isinstance(request.action, Receive)
+        self.effects.append(Release(request))
+        self.mailbox.withdraw(request, request.action, letter)
 
     def receive(self, peer: int, frame: Frame) -> None:
-        (self.streams if frame.kind in _STREAM_FRAMES else self.collectives).receive(peer, frame)
+        match frame:
+            case frames.Sizes():
+                self.collectives.on_sizes(peer, frame)
+            case frames.Message():
+                self.mailbox.on_message(peer, frame)
+            case frames.Body():
+                self.mailbox.on_content(peer, frame.number, frame.data)
+            case frames.Accept():
+                self.outbox.on_accept(peer, frame)
+            case frames.Decline():
+                self.outbox.on_decline(peer, frame)
+            case frames.Credit():
+                self.outbox.on_credit(peer, frame)
+            case frames.Ask() | frames.Grant() | frames.Handover():
+                self.deals.on_frame(peer, frame)
+            case frames.Lost():
+                if self._losses.hear(frame):
+                    self.collectives.abort_doomed()
 
-    def admit(self, peer: int, frame: Frame, nbytes: int) -> Call | None:
-        """Return the call that wants a payload, not yet allocated. Raise if it is too large."""
-        if frame.kind == wire.MESSAGE_PAYLOAD:
-            call = self.streams.expecting(peer, frame)
+    def admit(self, channel: int, turn: int, src: int) -> float | None:
+        """Return the most bytes that a parcel may have, or None if nobody wants it."""
+        if channel == MAIL:  # The mailbox checked the size before it accepted the offer.
+            return math.inf if self.mailbox.is_expecting(src, turn) else None
+        return self.collectives.admit(channel, turn)
+
+    def arriving(self, parcel: Parcel) -> None:
+        """A parcel that was just admitted has begun to arrive."""
+        if parcel.channel != MAIL:
+            self.collectives.on_parcel(parcel)
+
+    def landed(self, parcel: Parcel, content: Content) -> None:
+        """A parcel has ended: `content` is its payload, or else the reason that there is none."""
+        if parcel.channel == MAIL:
+            self.mailbox.on_content(parcel.src, parcel.turn, content)
         else:
-            call = self.collectives.expecting(frame)
-        if call and nbytes > call.max_bytes:
-            raise size_error(call, nbytes, frame.records[0].src)
-        return call
+            self.collectives.on_landed(parcel, content)
+
+    def sent(self, peer: int, frame: Frame | Parcel) -> None:
+        match frame:
+            case Parcel() if frame.channel == MAIL:
+                self.outbox.on_sent(peer, frame.turn)
+            case frames.Sizes() | Parcel():
+                self.collectives.on_sent(peer, frame)
+            case frames.Message() | frames.Body():
+                self.outbox.on_sent(peer, frame.number)
+            case frames.Handover():
+                self.deals.on_sent(peer, frame)
 
     def linked(self, peer: int) -> None:
-        self.collectives.losses.tell(peer)
-        for call in self.streams.calls:
-            if call.root == peer:
-                call.store = None
+        self._losses.link(peer)
 
-    def lose(self, peer: int, reason: str) -> None:
-        self._down[peer] = reason
-        self.collectives.lose(peer)
-        self.streams.lose(peer)
+    def lose(self, peer: int, loss: Loss) -> None:
+        """Nothing more will come from `peer`, and nothing more will reach it."""
+        self._losses.unlink(peer, loss)
+        self.collectives.on_lost(peer)
+        self.outbox.on_lost(peer)
+        self.mailbox.on_lost(peer)
+        self.deals.on_lost(peer)
 
-    def _runner(self, call: Call) -> Collectives | Streams:
-        return self.streams if call.op >= Op.SEND else self.collectives
+    def tick(self, now: float) -> None:
+        self._deadlines.tick(now)
+
+    def surveyed(self, made: Mapping[int, Turns] | None) -> None:
+        self._deadlines.surveyed(made)
+
+    def has_trouble(self) -> bool:
+        """Return whether a rank is lost or a channel has had a mismatch. Any thread may ask."""
+        return bool(self._losses.known or self.collectives.mismatches)
+
+    def waiting_for(self, request: Request) -> set[int]:
+        """Return the ranks that hold a request up. This only reads, so any thread may ask."""
+        if isinstance(request.action, Draw):
+            return self.deals.waiting_for(request)
+        if not isinstance(request.action, Collective):
+            return peers_of(request, self._rank, self._size)
+        calls = (call for call in self.collectives.users_calls() if call.request is request)
+        return next(map(self.collectives.waiting_for, calls), set())

@@ -1,64 +1,67 @@
 """Which ranks are lost, and which collectives that dooms.
 
 A rank that leaves after doing its part must not fail the calls that others are still finishing. So
-each loss carries, per channel, the first turn that cannot complete; a channel not listed is doomed
-from its first. Every change is passed to all linked ranks, whether or not they have made the call.
+each loss comes with the first doomed turn of each channel, and a channel that is not listed is
+doomed from its start. Every change goes to all linked ranks, whether or not they are in a call.
 """
 
-from asyncobj._protocol import wire
-from asyncobj._protocol.call import Call, encode_text
-from asyncobj._protocol.wire import EVERYONE, Frame, Record
-from asyncobj._protocol.world import Turns, World
+import json
+
+from asyncobj._protocol.agreement import Cause, Loss
+from asyncobj._protocol.effects import Effect, GiveUp, Transmit, Turns
+from asyncobj._protocol.frames import Lost
 
 
 class Losses:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, effects: list[Effect]) -> None:
+        self.known: dict[int, Loss] = {}  # This includes what other ranks have reported.
+        self.down: dict[int, Loss] = {}  # The peers whose last frame this rank has read.
+        self._effects = effects
         self._first_doomed: dict[int, dict[int, int]] = {}
-        self.reasons: dict[int, str] = {}
+        self._linked: set[int] = set()
 
-    def note(self, rank: int, reason: str, first_doomed: Turns) -> bool:
+    def link(self, peer: int) -> None:
+        self._linked.add(peer)
+        self._effects += [Transmit(peer, self._news(rank)) for rank in self.known]
+
+    def unlink(self, peer: int, loss: Loss) -> None:
+        self._linked.discard(peer)
+        self.down[peer] = loss
+
+    def note(self, rank: int, loss: Loss, first_doomed: Turns) -> bool:
         """Record a loss and spread it. Return whether it was news."""
-        known = self._first_doomed.get(rank)
-        if known is None:
+        before = self._first_doomed.get(rank)
+        if before is None:
             merged = dict(first_doomed)
         else:
-            merged = {name: min(turn, first_doomed.get(name, 0)) for name, turn in known.items()}
-            if merged == known:
+            merged = {key: min(turn, first_doomed.get(key, 0)) for key, turn in before.items()}
+            if merged == before:
                 return False
         self._first_doomed[rank] = merged
-        self.reasons.setdefault(rank, reason)
-        frame = self._frame(rank)
-        for peer in self._world.peers():
-            self._world.send(peer, frame)
+        self.known.setdefault(rank, loss)
+        news = self._news(rank)
+        self._effects += [Transmit(peer, news) for peer in self._linked]
         return True
 
-    def doom(self, call: Call, rank: int) -> None:
-        """Record that `call` needs a rank already noted as lost."""
-        self.note(rank, "", {**self._first_doomed[rank], call.channel: call.seq})
+    def doom(self, rank: int, channel: int, turn: int) -> None:
+        """Record that a collective needs a rank that is already known to be lost."""
+        self.note(rank, self.known[rank], {**self._first_doomed[rank], channel: turn})
 
-    def hear(self, frame: Frame) -> bool:
+    def hear(self, frame: Lost) -> bool:
         """Take another rank's news. Return whether it was news here."""
-        (_, rank, _, text), (*_, table) = frame.records
-        numbers = wire.parse_numbers(table)
-        first_doomed = dict(zip(numbers[::2], numbers[1::2], strict=True))
-        reason = text.decode(errors="replace")
-        self._world.give_up(rank, reason)
-        return self.note(rank, reason, first_doomed)
+        cause, reason, first_doomed = json.loads(frame.data)
+        loss = Loss(Cause(cause), reason)
+        self._effects.append(GiveUp(frame.rank, loss))
+        return self.note(frame.rank, loss, dict(first_doomed))
 
-    def tell(self, peer: int) -> None:
-        for rank in self.reasons:
-            self._world.send(peer, self._frame(rank))
-
-    def dooming(self, call: Call) -> dict[int, str]:
-        """Return the lost ranks without which `call` cannot complete, each with its reason."""
+    def dooming(self, channel: int, turn: int) -> dict[int, Loss]:
+        """Return the lost ranks without which a collective cannot finish."""
         return {
-            rank: self.reasons[rank]
+            rank: self.known[rank]
             for rank, first_doomed in self._first_doomed.items()
-            if first_doomed.get(call.channel, 0) <= call.seq
+            if first_doomed.get(channel, 0) <= turn
         }
 
-    def _frame(self, rank: int) -> Frame:
-        table = wire.pack_numbers([n for pair in self._first_doomed[rank].items() for n in pair])
-        notes = (encode_text(self.reasons[rank]), table)
-        return Frame(wire.LOSS, 0, 0, 0, [Record(wire.NOTE, rank, EVERYONE, n) for n in notes])
+    def _news(self, rank: int) -> Lost:
+        table = list(self._first_doomed[rank].items())
+        return Lost(rank, json.dumps([*self.known[rank], table]).encode())

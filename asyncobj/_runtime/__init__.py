@@ -1,1 +1,1 @@
-"""Threads, futures, the two transports and their lifetimes."""
+"""The library's threads and its process-wide state. Nothing here knows what a collective is."""

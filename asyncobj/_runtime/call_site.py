@@ -1,8 +1,9 @@
-"""Where in the user's code a call was made."""
+"""What the calling thread is doing: where in the user's code it is, and whether it is importing."""
 
 import os
 import sys
 import warnings
+from types import FrameType
 
 import torch
 
@@ -12,17 +13,30 @@ _NOT_USER_CODE = (
     os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
 )
 
+_warned: dict[str, dict[object, object]] = {}  # By file, for Python's once-per-line rule.
 
-def find() -> tuple[str, int]:
-    frame = sys._getframe(1)
+
+def find(known_depth: int = 1) -> tuple[str, int]:
+    """Return the file and line of the user's code that called the library.
+
+    The nearest `known_depth` frames are skipped unseen, since looking at one takes time.
+    """
+    frame = sys._getframe(known_depth)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
 
-_warned: dict[str, dict[object, object]] = {}  # by file, for Python's once-per-line rule
-
-
 def warn(message: str) -> None:
     file, line = find()
-    warnings.warn_explicit(message, UserWarning, file, line, registry=_warned.setdefault(file, {}))  # type: ignore[arg-type]
+    registry = _warned.setdefault(file, {})
+    warnings.warn_explicit(message, UserWarning, file, line, registry=registry)  # type: ignore[arg-type]
+
+
+def is_importing(thread_id: int) -> bool:
+    """Return whether a thread is inside an import, and so holds that module's lock."""
+    # The dict holds this very frame, so it must not be kept in a local variable: that is a cycle.
+    frame: FrameType | None = sys._current_frames().get(thread_id)
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib._bootstrap"):
+        frame = frame.f_back
+    return frame is not None

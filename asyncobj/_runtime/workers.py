@@ -1,119 +1,144 @@
-"""Threads for whatever may take long or run user code: unpickling, callbacks, waiting on a device.
+"""Threads for whatever may take long or run the user's code: unpickling, callbacks, blocking I/O.
 
 One thread serves a burst of quick jobs. Another joins in only when all running jobs have lasted a
 while, so a job that blocks, even on a later job, holds nothing up.
+
+Submitting takes no lock, so a signal handler or a finalizer may do it at any moment. It queues the
+job and then looks for an idle thread. A thread that stops being idle says so and then looks at the
+queue. Whichever of the two comes second sees the other.
 """
 
-import logging
+import contextlib
 import math
-import os
+import queue
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 
-logger = logging.getLogger("asyncobj")
+from asyncobj._runtime.process import logger, shared
 
-_PATIENCE = 0.02  # several of the interpreter's thread switches
+Job = Callable[[], object]
+
 _NAME = "asyncobj-worker"
-_SPARE = 2
-_LINGER = 0.2  # how long an idle thread beyond the spare ones stays
-
-_Queue = deque[tuple[Callable[[], object], bool]]
+_PATIENCE = 0.02  # This is several of the interpreter's thread switches.
+_SPARE = 3  # Python 3.12 starts no thread during exit, so these must finish what is pending then.
+_LINGER = 0.2  # How long an idle thread beyond the spare ones stays.
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._jobs: _Queue = deque()
-        self._callbacks: _Queue = deque()
-        self._queues = [self._jobs, self._callbacks]  # served in turn, so neither's backlog counts
-        self._threads: set[threading.Thread] = set()
-        self._running: dict[threading.Thread, float] = {}  # since when
-        self._spare = _SPARE
-        # An idle thread will look at the queue unprompted. It clears this before it looks.
-        self._watched = False
+        self.jobs: deque[Job] = deque()
+        self.callbacks: deque[Job] = deque()
+        self.blocking: OrderedDict[Job, None] = OrderedDict()
+        self.idle: set[threading.Thread] = set()
+        self.is_watched = False  # Whether an idle thread will look at the queues unprompted.
+        self.spare = _SPARE
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._queues = [self.jobs, self.callbacks]  # Served in turn, so neither starves the other.
+        self._running: dict[threading.Thread, float] = {}  # When each quick job began.
+        self._lock = threading.Lock()  # Only the workers take it.
 
-    def submit(self, job: Callable[[], object], blocks: bool = False) -> None:
-        self._put(self._jobs, job, blocks)
+    def summon(self) -> None:
+        if self.idle:
+            self.bell.put(None)
+        else:
+            self.spawn()
 
-    def submit_callback(self, job: Callable[[], object]) -> None:
-        self._put(self._callbacks, job, False)
-
-    def _put(self, queue: _Queue, job: Callable[[], object], blocks: bool) -> None:
-        queue.append((job, blocks))
-        if not self._watched:
-            with self._changed:
-                self._summon()
-
-    def warm(self) -> None:
-        """Start threads ahead of need: Python 3.12 starts none once the interpreter is exiting."""
-        with self._changed:
-            self._spare = _SPARE
-            for _ in range(_SPARE - len(self._threads)):
-                self._spawn()
-
-    def stop(self, timeout: float) -> None:
-        """Wait for the jobs in hand, and end the threads. A later job starts them again."""
-        give_up_at = time.monotonic() + timeout
-        with self._changed:
-            self._spare = 0
-            self._changed.notify_all()
-        # Not `_threads`, which a thread leaves just before it ends.
-        while (left := give_up_at - time.monotonic()) > 0 and (others := _other_workers()):
-            others[0].join(min(left, 0.01))
-
-    def _summon(self) -> None:
-        if len(self._threads) == len(self._running):
-            self._spawn()
-        elif not self._watched:
-            self._changed.notify()
-            self._watched = True
-
-    def _spawn(self) -> None:
-        thread = threading.Thread(target=self._serve, name=_NAME, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # exiting, or out of threads: the job waits for one that exists
-            return
-        self._threads.add(thread)
+    def spawn(self) -> None:
+        # During exit, or out of threads, the job waits for a thread that exists.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
 
     def _serve(self) -> None:
-        while job := self._take():
-            try:
-                job()
-            except BaseException:
-                logger.exception("a callback raised")
+        while job := self._wait_for_job():
+            if self.blocking or (any(self._queues) and not self.is_watched):
+                self.summon()
+            run_logged(job)
             del job
 
-    def _take(self) -> Callable[[], object] | None:
+    def _wait_for_job(self) -> Job | None:
         me = threading.current_thread()
-        with self._changed:
-            eager = self._running.pop(me, None) is not None
-            idle_since = time.monotonic()
-            while True:
-                self._watched = False
-                now = time.monotonic()
-                delay = max(self._running.values(), default=-math.inf) + _PATIENCE - now
-                queue = self._queues[0] or self._queues[1]
-                if queue and (eager or delay <= 0):
-                    job, blocks = queue.popleft()
-                    self._queues.reverse()
-                    self._running[me] = -math.inf if blocks else now
-                    if any(self._queues):
-                        self._summon()
+        idle_since = time.monotonic()
+        while True:
+            with self._lock:
+                self.idle.add(me)
+                job, pause = self._take(me)
+                if not job and pause is None and len(self.idle) > self.spare:
+                    pause = idle_since + _LINGER - time.monotonic() if self.spare else 0
+                    if pause <= 0:
+                        self.idle.remove(me)
+                        job, _ = self._take(me, is_impatient=True)
+                        if not job:
+                            return None
+                if job:
+                    self.idle.discard(me)
                     return job
-                eager = False
-                if queue:
-                    self._watched = True
-                    self._changed.wait(delay)
-                elif len(self._threads) - len(self._running) <= self._spare:
-                    self._changed.wait()
-                elif self._spare and now < idle_since + _LINGER:
-                    self._changed.wait(_LINGER)
-                else:
-                    self._threads.remove(me)
-                    return None
+            with contextlib.suppress(queue.Empty):
+                self.bell.get(timeout=pause)
+
+    def _take(
+        self, me: threading.Thread, is_impatient: bool = False
+    ) -> tuple[Job | None, float | None]:
+        """Return a job, or else how long to wait before taking one that is queued."""
+        self.is_watched = False
+        is_impatient |= self._running.pop(me, None) is not None
+        if self.blocking:
+            return self.blocking.popitem(last=False)[0], None
+        if not (jobs := self._queues[0] or self._queues[1]):
+            return None, None
+        now = time.monotonic()
+        pause = max(self._running.values(), default=-math.inf) + _PATIENCE - now
+        if pause > 0 and not is_impatient:
+            self.is_watched = True
+            return None, pause
+        self._queues.reverse()
+        self._running[me] = now
+        return jobs.popleft(), None
+
+
+def run_logged(job: Job) -> None:
+    try:
+        job()
+    except BaseException:
+        logger.exception("a callback raised")
+
+
+def submit(job: Job, is_callback: bool = False) -> None:
+    """Run a job that is usually quick. The user's callbacks have a queue of their own."""
+    pool = shared(_Pool)
+    (pool.callbacks if is_callback else pool.jobs).append(job)
+    if not pool.is_watched:
+        pool.summon()
+
+
+def submit_blocking(job: Job) -> None:
+    """Give a job a thread at once. An equal job that is still queued stands for both."""
+    pool = shared(_Pool)
+    pool.blocking[job] = None
+    pool.summon()
+
+
+def warm() -> None:
+    """Start the spare threads."""
+    pool = shared(_Pool)
+    pool.spare = _SPARE
+    for _ in range(_SPARE - len(_other_workers())):
+        pool.spawn()
+
+
+def stop(timeout: float, drop_callbacks: bool = False) -> bool:
+    """Wait for the jobs and end the threads. Return whether they ended. A later job starts them."""
+    pool = shared(_Pool)
+    pool.spare = 0
+    if drop_callbacks:
+        pool.callbacks.clear()
+    give_up_at = time.monotonic() + timeout
+    while (others := _other_workers()) and (left := give_up_at - time.monotonic()) > 0:
+        for _ in range(len(pool.idle)):
+            pool.bell.put(None)
+        others[0].join(min(left, 0.01))
+    return not others
 
 
 def _other_workers() -> list[threading.Thread]:
@@ -121,7 +146,21 @@ def _other_workers() -> list[threading.Thread]:
     return [t for t in threading.enumerate() if t.name == _NAME and t.is_alive() and t is not me]
 
 
-_pool = _Pool()
-submit, submit_callback = _pool.submit, _pool.submit_callback
-warm, stop = _pool.warm, _pool.stop
-os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+class Lane:
+    """Runs jobs that may block, one at a time and in order. It holds a thread only while busy."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[Job] = deque()
+        self._running = threading.Lock()
+
+    def submit(self, job: Job) -> None:
+        self._jobs.append(job)
+        if not self._running.locked():
+            submit_blocking(self._drain)
+
+    def _drain(self) -> None:
+        # Looking again after the release catches a job that saw the lock still held.
+        while self._jobs and self._running.acquire(blocking=False):
+            while self._jobs:
+                run_logged(self._jobs.popleft())
+            self._running.release()

@@ -13,17 +13,17 @@ import asyncobj
 from asyncobj import Channel
 from asyncobj._codec import load
 from asyncobj._codec.dump import Capture
-from asyncobj._net import link
-from asyncobj._protocol.call import Op, inline_limit
-from asyncobj._protocol.tree import Tree
+from asyncobj._protocol import operations, topology
+from asyncobj._protocol.requests import Collective, Send, inline_limit
+from asyncobj._transport.host import shared_files
 from tests.support.objects import assert_same, sample
 from tests.support.ranks import eventually, on_ranks, post, until
 
 
 def bytes_taking(nbytes, fill):
     """Return bytes that encode to exactly `nbytes`."""
-    for length in range(nbytes - 40, nbytes):
-        capture = Capture(copy=False, stage=False, max_bytes=2**40)
+    for length in range(nbytes - 100, nbytes):
+        capture = Capture(max_bytes=2**40)
         capture.dump(obj := bytes([fill]) * length, pickle, weights_only=False)
         if capture.nbytes == nbytes:
             return obj
@@ -53,7 +53,8 @@ def test_no_call_waits_for_another_rank_not_even_the_first(rank, size):
 @on_ranks(2, 3, 5)
 def test_sizes_on_both_sides_of_each_threshold(rank, size):
     channel = Channel()
-    limits = inline_limit(Op.GATHER, size), inline_limit(Op.SEND, size), link.CHUNK_BYTES
+    limits = [inline_limit(Collective(operations.GATHER), size), inline_limit(Send(0), size)]
+    limits += [shared_files.MIN_BYTES, 2**21]
     for limit in (*limits, load.LARGE_PICKLE // size):
         objs = [bytes_taking(limit - 1 + src % 3, src) for src in range(size)]
         assert channel.all_gather(objs[rank]).wait() == objs
@@ -78,8 +79,8 @@ def test_hundreds_in_flight_beside_the_users_own_traffic(rank, size, width):
     shared, own = random.Random(0), random.Random(rank)
     channel, expected = Channel(), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tree.__init__, "__defaults__", (width,))
-        channel.barrier()
+        patch.setattr(topology, "WIDTH", width)
+        channel.barrier().wait()
     for step in range(300):
         root, nbytes = shared.randrange(size), shared.choice([10, 10, 100_000])
         objs = [(step, src, b"x" * nbytes) for src in range(size)]
@@ -184,8 +185,7 @@ def test_with_no_process_group_there_is_one_rank():
     asyncobj.scatter_object_list(out := [None], [5])
     asyncobj.broadcast_object_list(out)
     assert out == [5]
-    with pytest.raises(ValueError, match="another rank"):
-        channel.send(1, 0)
+    assert (channel.send(1, 0).wait(), channel.recv(0).wait()) == (None, 1)
 
 
 @pytest.mark.parametrize(

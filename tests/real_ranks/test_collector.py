@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError, RemoteError
 from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.support.ranks import die, on_ranks, post, until
+from tests.support.ranks import die, ignore, on_ranks, post, until
 
 
 def items_of(rank):
@@ -164,7 +164,7 @@ def test_an_opening_that_fails_while_items_are_being_unpickled(rank, size):
         else:
             collector = channel.collector()
             for _ in range(200 * rank):
-                collector.put(torch.ones(2))._mark_read()
+                ignore(collector.put(torch.ones(2)))
         with pytest.raises(MismatchError):
             for _ in collector if rank == 0 else ():
                 post(f"flowing {attempt}")

@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import asyncobj
-from asyncobj import Channel, MismatchError, RemoteError, _torch
+from asyncobj import Channel, MismatchError, RemoteError
 from asyncobj._codec import flat, memory
-from asyncobj._runtime import group as group_transport
+from asyncobj._compat import torch_private
+from asyncobj._transport.group import messages as group_messages
 from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.support.ranks import BACKENDS, on_ranks, use_device
+from tests.support.ranks import BACKENDS, on_ranks, post, until, use_device
 
 pytestmark = [
     pytest.mark.parametrize("backend", BACKENDS),
@@ -66,6 +67,7 @@ def test_every_collective_at_every_root_with_unequal_sizes(rank, size, backend, 
             (channel.all_to_all(mine), [obj(src, rank) for src in ranks]),
             (channel.reduce([obj(rank)], root=root), everyones if rank == root else None),
             (channel.all_reduce([obj(rank)]), everyones),
+            (channel.scan([obj(rank)]), everyones[: rank + 1]),
             (channel.barrier(), None),
         ]
         for future, value in reversed(expected):
@@ -104,7 +106,7 @@ def test_messages_of_any_size_keep_their_order(rank, size, backend, transport):
     channel = Channel(transport=transport)
     messages = [sample(i, n, device) for i, n in enumerate([*SIZES, *reversed(SIZES)])]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(group_transport, "PIECE_BYTES", 2**20)
+        patch.setattr(group_messages, "PIECE_BYTES", 2**20)
         if rank == 2:
             torch.futures.wait_all([channel.send(message, 1) for message in messages])
         elif rank == 1:
@@ -301,7 +303,7 @@ def test_a_receiver_that_cannot_take_an_object_strands_nobody(
         calls["message"] = lambda: channel.recv(0) if rank else channel.send(obj, 1)
     allocate, empty = memory.allocate, flat.empty
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(group_transport, "PIECE_BYTES", 2**20)
+        patch.setattr(group_messages, "PIECE_BYTES", 2**20)
         if rank == 1 and cause == "memory":
             patch.setattr(memory, "allocate", lambda n: allocate(n if n < 2**21 else 2**55))
             patch.setattr(flat, "empty", lambda n, on: empty(n if n < 2**21 else 2**55, on))
@@ -359,7 +361,7 @@ def test_calls_under_torch_modes(rank, size, backend, transport):
             result = channel.all_gather(obj).wait()
         assert_same(result, [obj, obj])
         assert not any(t.is_inference() for entry in result for t in entry[:4])
-    assert not _torch.in_dispatch_mode()
+    assert not torch_private.in_dispatch_mode()
 
 
 @on_ranks(2)
@@ -382,7 +384,15 @@ def test_calls_inside_a_compiled_function(rank, size, backend, transport):
 async def test_await_leaves_the_loop_running(rank, size, backend, transport):
     device = use_device(backend)
     channel = Channel(transport=transport)
+    # The others come only once rank 0's loop has run while its calls were pending. On NCCL the
+    # group transport waits for the sizes, so there they cannot be held back.
+    can_be_late = transport == "host" or backend == "gloo"
+    if rank and can_be_late:
+        until("the loop ran")
     futures = [channel.all_gather(sample(rank + i, 300_000, device)) for i in range(5)]
+    if rank == 0:
+        asyncio.get_running_loop().call_later(0.01, post, "the loop ran")
+        assert not can_be_late or not futures[0].done()
     for i, result in enumerate(await asyncio.gather(*futures)):
         assert_same(result, [sample(src + i, 300_000, device) for src in range(size)])
 

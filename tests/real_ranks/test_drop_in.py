@@ -111,18 +111,18 @@ def test_wrong_arguments_raise_the_types_that_torch_raises(rank, size):
         ("scatter_object_list", [None, out], {"src": 1}),
         ("scatter_object_list", [out, None], {"src": rank}),
         ("scatter_object_list", [out, out], {"src": 7}),
-        *[(name, [out], {}) for name in NAMES[4:]],
-        ("send_object_list", [out], {"dst": rank}),
+        ("send_object_list", [out], {}),
         ("send_object_list", [out], {"dst": other, "group_dst": 0}),
         ("recv_object_list", [out], {"src": 0}),
-        ("recv_object_list", [out], {"group_src": rank - 1}),
         ("recv_object_list", [None], {"src": other}),
     ]
     for name, args, kwargs in calls:
         with pytest.raises((TypeError, ValueError)) as theirs:
             getattr(dist, name)(*args, group=group, **kwargs)
-        with pytest.raises(theirs.type):
+        with pytest.raises(theirs.type) as ours:
             getattr(asyncobj, name)(*args, group=group, **kwargs)
+        # Torch's TypeErrors come from inside its code, and say nothing of the argument.
+        assert theirs.type is TypeError or str(theirs.value) in str(ours.value), theirs.value
     assert asyncobj.Channel(group).all_gather(rank).wait() == [1, 2]
     asyncobj.close(group)
 

@@ -11,21 +11,22 @@ from tests.support.launch import ROOT, torchrun
 def test_the_readme(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "readme.py").write_text(code)
-    assert "[{'rank': 0, 'loss': 0.5}, {'rank': 1, 'loss': 0.5}]" in torchrun(
-        2, tmp_path / "readme.py"
-    )
+    output = torchrun(2, tmp_path / "readme.py")
+    assert "[{'rank': 0, 'loss': 0.5}, {'rank': 1, 'loss': 0.5}]" in output
 
 
 def test_demo():
     assert "step 4: gathered from 2 ranks" in torchrun(2, "examples/demo.py")
 
 
+@pytest.mark.slow
 def test_train_digits():
     pytest.importorskip("sklearn")
     accuracies = re.findall(r"accuracy ([\d.]+)", torchrun(2, "examples/train_digits.py"))
     assert len(accuracies) == 4 and float(accuracies[-1]) > 0.9
 
 
+@pytest.mark.slow
 def test_faults():
     output = torchrun(3, "examples/faults.py")
     for expected in [
@@ -38,6 +39,7 @@ def test_faults():
         assert re.search(expected, output), output
 
 
+@pytest.mark.slow
 def test_evaluate_sentiment(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(ROOT / "examples")

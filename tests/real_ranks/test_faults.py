@@ -14,13 +14,10 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import Channel, ClosedError, DeadlineError, PeerLostError
+from asyncobj import Channel, ClosedError, DeadlineError, PeerLostError, _sessions
 from asyncobj._codec import memory
-from asyncobj._net import address, link
-from asyncobj._net.connector import _HELLO
-from asyncobj._protocol import watchdog, wire
-from asyncobj._protocol.tree import Tree
-from asyncobj._runtime import sessions
+from asyncobj._protocol import deadlines, frames, link_frames, topology, wire
+from asyncobj._transport.host import addresses, listener, transfers
 from tests.support.objects import Unpicklable, assert_same, sample
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
@@ -75,6 +72,17 @@ def test_the_default_deadline_is_the_groups(rank, size):
         asyncobj.close(group, timeout=0)
 
 
+@on_ranks(2, fresh=True)
+def test_a_change_to_the_groups_timeout_is_followed(rank, size):
+    Channel().barrier().wait()
+    if rank == 0:
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.5))
+        with pytest.raises(DeadlineError, match=r"after 0\.5 s"):
+            Channel().barrier().wait()
+        post("expired")
+    until("expired")
+
+
 @on_ranks(3)
 def test_a_slow_call_logs_one_warning(rank, size):
     lines = []
@@ -83,7 +91,7 @@ def test_a_slow_call_logs_one_warning(rank, size):
     logging.getLogger("asyncobj").addHandler(handler)
     dist.barrier()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watchdog, "WARN_AFTER", 0.7)
+        patch.setattr(deadlines, "WARN_AFTER", 0.7)
         if rank == 2:
             until("warned")
         future = Channel().barrier()
@@ -108,7 +116,7 @@ def assert_lost_soon(futures, victim, since):
 @pytest.mark.parametrize(("victim", "width"), [(0, 16), (1, 16), (1, 2), (4, 2)])
 @on_ranks(5, fresh=True)
 def test_a_rank_killed_before_a_call(rank, size, victim, width, tmp_path):
-    Tree.__init__.__defaults__ = (width,)
+    topology.WIDTH = width
     channel = Channel()
     channel.barrier().wait()
     dist.barrier()
@@ -135,7 +143,7 @@ def test_a_rank_killed_before_a_call(rank, size, victim, width, tmp_path):
         ("all_gather", 0, [1, 2, 3, 4]),
         ("all_to_all", 3, [0, 1, 2, 4]),
         ("broadcast", 1, [0, 2, 3, 4]),
-        ("broadcast", 2, [1, 4]),  # a relay
+        ("broadcast", 0, [1, 2, 4]),  # The gateway of the other machine.
         ("gather", 1, [0, 2, 3, 4]),
         ("gather", 3, [1]),
         ("scatter", 1, [0, 2, 3, 4]),
@@ -144,21 +152,24 @@ def test_a_rank_killed_before_a_call(rank, size, victim, width, tmp_path):
     ],
     ids=str,
 )
-@on_ranks(5, fresh=True)
+@on_ranks(5, fresh=True, machines="01")
 def test_a_rank_killed_in_mid_payload(
     rank, size, operation, victim, survivors_that_need_it, tmp_path
 ):
-    skip, moved = link._Cursor.skip, []
+    def dying(real):
+        """Die once a payload has got past 8 MiB, in either direction."""
 
-    def skip_and_die(cursor, count):
-        moved.append(count)
-        if sum(moved) > 2**23:
-            (tmp_path / "died").symlink_to(str(time.monotonic()))
-            die()
-        skip(cursor, count)
+        def handle(transfers, frame):
+            if frame.stop > 2**23:
+                (tmp_path / "died").symlink_to(str(time.monotonic()))
+                die()
+            real(transfers, frame)
+
+        return handle
 
     if rank == victim:
-        link._Cursor.skip = skip_and_die
+        transfers.Receiver.on_piece = dying(transfers.Receiver.on_piece)
+        transfers.Sender.on_answer = dying(transfers.Sender.on_answer)
     channel, obj = Channel(copy=False), torch.ones(2**24)
     if operation != "send":
         future = OPERATIONS[operation](channel, obj)
@@ -241,19 +252,21 @@ def test_close_that_runs_out_of_time(rank, size):
 def test_a_bad_header_is_a_clear_error_and_allocates_nothing(rank, size, damage):
     channel = Channel()
     channel.barrier().wait()
-    huge = wire.Record(wire.SEGMENTS, 0, 1, [range(2**40)])
-    data = bytearray(wire.pack(wire.Frame(wire.PAYLOAD, 0, 1, 0, [huge])))
+    huge = link_frames.Manifest(0, 0, 1, 0, 0, wire.pack_numbers([2**40]))
+    data = bytearray(wire.pack(huge))
     if damage == "truncated":
         del data[20:]
     elif damage == "cannot be used":
-        data = wire.pack(wire.Frame(wire.CLEAR, 0, 0, 0, []))
+        data = wire.pack(frames.Accept(0))
     else:
         data[4 if damage == "wire version" else 12] += 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "allocate", lambda _: os._exit(1))
         dist.barrier()
         if rank == 0:
-            sessions.find(dist.group.WORLD, "host")._mesh._links[1].sock.send(data)
+            sock = _sessions.find(dist.group.WORLD, "host").transport._peers[1].link.sock
+            sock.send(data)
+            sock.shutdown(socket.SHUT_WR)
             return asyncobj.close()
         with pytest.raises(PeerLostError, match=damage) as caught:
             channel.all_gather(1).wait()
@@ -270,14 +283,16 @@ def test_ranks_on_different_wire_versions(rank, size):
             assert caught.value.ranks == [1 - rank]
 
 
+def no_route(card, own_machine):
+    return [(socket.AF_INET, (card.host, 0))]
+
+
 @pytest.mark.parametrize("cause", ["no such interface", "no route"])
 @on_ranks(2)
 def test_a_connection_that_cannot_be_made(rank, size, cause):
     with pytest.MonkeyPatch.context() as patch:
         if cause == "no route":
-            route = address.route
-            elsewhere = lambda host, port, own: route(host, port if host == own else 0, own)  # noqa: E731
-            patch.setattr(address, "route", elsewhere)
+            patch.setattr(addresses, "routes", no_route)
         elif rank == 1:
             patch.setenv("GLOO_SOCKET_IFNAME", "nothing0")
         with pytest.raises(PeerLostError) as caught:
@@ -289,10 +304,9 @@ def test_a_connection_that_cannot_be_made(rank, size, cause):
 
 @on_ranks(2)
 def test_one_direction_is_enough_to_connect(rank, size):
-    route = address.route
     with pytest.MonkeyPatch.context() as patch:
         if rank == 0:
-            patch.setattr(address, "route", lambda h, p, own: route(h, p if h == own else 0, own))
+            patch.setattr(addresses, "routes", no_route)
         assert Channel().all_gather(rank).wait(10) == [0, 1]
 
 
@@ -300,10 +314,10 @@ def test_one_direction_is_enough_to_connect(rank, size):
 def test_a_hello_without_the_nonce_gets_no_link(rank, size):
     if rank == 0:
         future = Channel().all_gather(rank)
-        card = sessions.find(dist.group.WORLD, "host")._mesh.connector.directory.card
+        card = _sessions.find(dist.group.WORLD, "host").transport._connector.card
         eventually(lambda: card.port)
         with socket.create_connection((card.host, card.port), timeout=10) as stranger:
-            stranger.send(_HELLO.pack(wire.MAGIC, wire.VERSION, 1, b"a", b"stale", False))
+            stranger.send(listener.Hello(wire.VERSION, 1, "a", "stale", False).pack())
             assert stranger.recv(1) == b""
         post("refused")
     else:

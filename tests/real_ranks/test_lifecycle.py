@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import threading
@@ -14,8 +15,9 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import Channel
-from asyncobj._runtime import sessions
+from asyncobj import Channel, _sessions
+from asyncobj._runtime.process import shared
+from asyncobj._transport.host import shared_files
 from tests.support.hosts import LOCAL_ONLY
 from tests.support.launch import run_program, torchrun
 from tests.support.objects import Unloadable, Unpicklable
@@ -33,6 +35,9 @@ from tests.support.ranks import context, die, eventually, on_ranks, post, until
         ("ctrl_c", [-signal.SIGINT, 0]),
         ("killed_root", [-signal.SIGKILL, 7]),
         ("destroy_and_init_again", [0, 0]),
+        ("uncaught_while_workers_are_in_torch", [1, 1]),
+        ("a_call_from_a_finalizer_at_shutdown", [0, 0]),
+        ("under_gevent", [0, 0]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -41,6 +46,45 @@ def test_programs_end_with_their_own_code_and_before_the_wait_at_exit(program, c
     assert actual == codes and "terminate called" not in output, output
 
 
+def test_an_exit_that_waits_says_what_for(tmp_path):
+    codes, output = run_program("exit_with_a_call_pending", tmp_path)
+    assert codes == [1, 0] and "exit is waiting up to 30 s for all_gather at" in output, output
+
+
+@on_ranks(2, fresh=True)
+def test_a_child_forked_before_the_first_call_does_not_speak_as_the_rank(rank, size):
+    def child():
+        for channel in (Channel(), Channel(group), Channel(transport="group")):
+            with pytest.raises(RuntimeError, match="fork"):
+                channel.all_gather("from the child")
+
+    group = dist.new_group()
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(20)
+    assert process.exitcode == 0 and Channel().all_gather(rank).wait() == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@on_ranks(5)
+def test_seeded_handshakes_and_closes(rank, size, seed):
+    """In each life the ranks come, link and close in another order, with no barrier between."""
+    shared, own = random.Random(seed), random.Random(seed * size + rank)
+    for life in range(8):
+        pairs = [shared.sample(range(size), 2) for _ in range(4)]
+        obj = life, bytes(shared.choice([1, 10**6]))
+        time.sleep(own.random() * 0.01)
+        gathered = Channel().all_gather(obj)
+        sends = [Channel().send(obj, dst) for src, dst in pairs if src == rank]
+        receives = [Channel().recv(src) for src, dst in pairs if dst == rank]
+        assert torch.futures.wait_all(receives) == [obj] * len(receives)
+        time.sleep(own.random() * 0.01)
+        asyncobj.close()
+        assert [gathered.wait(), *torch.futures.wait_all(sends)] == [[obj] * size] + [None] * len(
+            sends
+        )
+
+
+@pytest.mark.slow
 def test_a_torchrun_restart_after_a_killed_worker(tmp_path):
     torchrun(2, "--max-restarts", "1", "-m", "tests.support.programs", "restart", FOLDER=tmp_path)
     assert (tmp_path / "restarted 0").exists() and (tmp_path / "restarted 1").exists()
@@ -59,7 +103,8 @@ def test_the_same_keys_serve_world_after_world(rank, size):
             future = channel.all_gather((life, rank))
         dist.destroy_process_group()
         if life == 2 and rank == 0:  # the old world stays replaced once its successor is gone too
-            replaced = [s.transport._mesh.connector._replaced() for s in list(sessions._open)]
+            sessions = shared(_sessions._Registry).sessions()
+            replaced = [s.transport._connector.job.is_replaced() for s in sessions]
             assert any(replaced)
         assert life == 1 or future.wait() == [(life, r) for r in range(size)]
         keys = dist.PrefixStore(str(life), store)
@@ -75,9 +120,7 @@ def test_a_destroyed_group_frees_its_threads_and_sockets(rank, size):
     dist.destroy_process_group(group)
     del group
     assert len(future.wait()) == 2
-    eventually(
-        lambda: not {"asyncobj-io", "asyncobj-store"} & {t.name for t in threading.enumerate()}
-    )
+    eventually(lambda: "asyncobj-io" not in {t.name for t in threading.enumerate()})
 
 
 class Numbers(torch.utils.data.Dataset):
@@ -167,6 +210,7 @@ def held():
     return len(os.listdir("/proc/self/fd")), threading.active_count()
 
 
+@pytest.mark.slow
 @on_ranks(2, fresh=True)
 def test_50000_calls_leave_nothing_behind(rank, size):
     at_start = held()
@@ -185,6 +229,7 @@ def test_50000_calls_leave_nothing_behind(rank, size):
                 with contextlib.suppress(Exception):
                     future.wait()
         eventually(lambda: threading.active_count() == at_start[1] + 4)
+        eventually(lambda: not shared(shared_files._Pool).made)
         sys._clear_type_cache()
         return held(), sys.getallocatedblocks(), resident_bytes()
 

@@ -11,7 +11,7 @@ import torch
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError
 from tests.support.objects import assert_same, sample
-from tests.support.ranks import eventually, on_ranks, post, until
+from tests.support.ranks import eventually, ignore, on_ranks, post, until
 
 both_sizes = pytest.mark.parametrize("nbytes", [10, 3_000_000])
 
@@ -51,7 +51,7 @@ def test_tags_and_names_are_separate_queues(rank, size):
         for name, tag in reversed(keys):
             received = [Channel(name=name).recv(0, tag).wait() for _ in range(3)]
             assert received == [(name, tag, i) for i in range(3)]
-    for peer, tag in [(rank, 0), (2, 0), (-1, 0), (1 - rank, -1), (1 - rank, 2**31)]:
+    for peer, tag in [(2, 0), (-1, 0), (1 - rank, -1), (1 - rank, 2**31)]:
         with pytest.raises(ValueError, match="tag" if tag else "peer"):
             Channel().recv(peer, tag)
 
@@ -114,7 +114,7 @@ async def test_a_cancelled_await_withdraws_its_receive(rank, size, arrived, wrap
     await asyncio.sleep(0)
     if arrived:  # but the loop has not yet resumed the task
         post("go")
-        eventually(future.done)
+        eventually(lambda: not Channel().pending())
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
@@ -150,7 +150,7 @@ def test_ctrl_c_withdraws_a_blocking_receive(rank, size):
         until("interrupted")
         return asyncobj.send_object_list(["first"], 1)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    Channel().recv(0, tag=1)._mark_read()  # opens the transport before the timer runs
+    ignore(Channel().recv(0, tag=1))  # opens the transport before the timer runs
     signal.setitimer(signal.ITIMER_REAL, 0.1)
     with pytest.raises(KeyboardInterrupt):
         asyncobj.recv_object_list([None], 0)

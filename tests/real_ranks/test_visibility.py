@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from asyncobj import Channel
+from asyncobj import Channel, ClosedError, aio
 from tests.support.ranks import eventually, on_ranks, post, until
 
 PHASES = ["capture", "sizes", "payload", "unpickle"]
@@ -33,7 +33,7 @@ def test_the_profiler_shows_each_phase_however_the_result_is_read(rank, size, tr
 
 
 def test_nothing_is_traced_when_nobody_looks():
-    assert Channel().barrier()._trace is None
+    assert Channel().barrier()._promise.trace is None
 
 
 def test_the_debug_log_has_the_operation_bytes_and_phase_times(caplog):
@@ -58,3 +58,12 @@ def test_repr_says_what_a_future_waits_for(rank, size):
         post("seen")
     future.wait()
     assert repr(future) == "<asyncobj.Future done>"
+
+
+async def test_a_withdrawn_receive_can_be_read_under_the_profiler():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        received = Channel(name="withdrawn").recv(0)
+        aio.wrap(received).cancel()
+        with pytest.raises(ClosedError, match="withdrawn"):
+            received.wait()
+        assert list(Channel().share("ab")) == [(0, "a"), (1, "b")]

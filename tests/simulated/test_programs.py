@@ -1,44 +1,50 @@
 """Random programs on the simulator. Every call must end with the right value or the right error."""
 
 import math
-import os
+import random as random_module
 from dataclasses import dataclass
 from functools import partial
 
 import pytest
 
 from asyncobj import DeadlineError, MismatchError, PeerLostError, RemoteError
-from asyncobj._protocol import wire
-from asyncobj._protocol.call import FROM_ROOT, ONE_EACH, ROOTED, TO_EVERYONE, TO_ROOT, Op
+from asyncobj._protocol import mailbox, operations, topology
+from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.collectives import Collectives
-from asyncobj._protocol.streams import Streams
-from asyncobj._protocol.tree import WIDTH, Tree, relay_route
-from tests.support.simulator import SimCall, Simulation, count_one_call
+from asyncobj._protocol.operations import Operation, Receivers
+from asyncobj._protocol.requests import EVERYONE, Collective, Failure, Receive, Send
+from tests.simulated.seeds import for_each_seed, random_machines
+from tests.support.simulator import CHANNELS, Call, Simulation
 
-SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 1200))
-COLLECTIVES = [op for op in Op if op < Op.SEND]
+COLLECTIVES = [
+    row
+    for row in vars(operations).values()
+    if isinstance(row, Operation) and row is not operations.FORFEIT
+]
+MESSAGE = None  # A step that is not a collective.
+BARRIER = Collective(operations.BARRIER)
 LARGE = 2**20
 
 
 @dataclass
 class Step:
-    op: Op
+    op: Operation | None
     channel: int
     root: int
-    large: float  # the share of ranks whose objects are
+    large: float  # The share of ranks whose objects are large.
     failing: set
-    odd_one: int | None  # makes another call
-    peer: int  # whom `root` sends to
+    odd_one: int | None  # The rank that makes another call.
+    peer: int  # The rank to which `root` sends a message.
     tag: int
 
 
 class Program:
     """The same steps on every rank, each at its own pace, waiting for some calls and not others."""
 
-    def __init__(self, seed, size=None, ops=(*COLLECTIVES, Op.SEND, Op.SEND, Op.SEND), length=12):
+    def __init__(self, seed, size=None, ops=(*COLLECTIVES, MESSAGE, MESSAGE, MESSAGE), length=12):
         size = size or seed % 9 + 1
         small = size < 100
-        self.sim = Simulation(size, seed, [2, 3, WIDTH][seed // 9 % 3] if small else WIDTH, small)
+        self.sim = Simulation(random_machines(random_module.Random(seed), size), seed, small)
         self.random = random = self.sim.random
         self.size = size
         self.has_late = random.random() < 0.4
@@ -51,18 +57,18 @@ class Program:
 
     def _step(self, ops):
         random, size = self.random, self.size
-        op = random.choice([op for op in ops if size > 1 or op is not Op.SEND])
-        root = random.randrange(size) if op in ROOTED or op is Op.SEND else 0
+        op = random.choice([op for op in ops if size > 1 or op is not MESSAGE])
+        root = random.randrange(size) if op is MESSAGE or op.has_root else 0
         failing = {random.randrange(size) for _ in range(2) if random.random() < 0.05}
         odd = random.randrange(size) if size > 1 and random.random() < 0.03 else None
-        large = random.choice([0, 0, 0.5, 1]) if size < 100 or op not in TO_EVERYONE else 0.002
+        large = random.choice([0, 0, 0.5, 1]) if size < 100 else 0.002
         peer = (root + random.randrange(1, max(size, 2))) % size
         return Step(op, random.randrange(2), root, large, failing, odd, peer, random.randrange(2))
 
     def run(self):
         if self.connected_first:
             for rank in self.sim.ranks:
-                rank.start(SimCall(rank, Op.BARRIER, channel=9))
+                rank.start(Call(rank, BARRIER, context=CHANNELS[9]))
             self.sim.run()
         for rank in self.sim.ranks:
             self._schedule(rank, 0)
@@ -105,8 +111,8 @@ class Program:
         calls = self.calls[rank.rank].values()
 
         def check():
-            if all(call.released and call.ended is not None for call in calls):
-                self.sim.soon(rank.leave)
+            if all(call.is_released and call.ended is not None for call in calls):
+                self.sim.soon(partial(rank.leave, Cause.EXITED))
 
         for call in calls:
             call.on_change = check
@@ -114,24 +120,24 @@ class Program:
 
     def _make_call(self, rank, number):
         step = self.steps[number]
-        op, root = step.op, step.root
-        if op is Op.SEND:
-            if rank.rank not in (step.root, step.peer):
-                return None
-            op, root = (Op.SEND, step.peer) if rank.rank == step.root else (Op.RECV, step.root)
-        elif rank.rank == step.odd_one:
-            op = Op.BARRIER if op is not Op.BARRIER else Op.ALL_GATHER
+        if step.op is not MESSAGE:
+            action = Collective(step.op, step.root)
+            if rank.rank == step.odd_one:
+                action = Collective(operations.ALL_GATHER) if action == BARRIER else BARRIER
+        elif rank.rank == step.root:
+            action = Send(step.peer, step.tag)
+        elif rank.rank == step.peer:
+            action = Receive(frozenset([step.root]), step.tag)
+        else:
+            return None
         nbytes = LARGE * (self.random.random() < step.large)
-        call = SimCall(rank, op, number, nbytes, step.channel, root)
-        call.seq = step.tag
-        call.timeout = self.timeout if op < Op.SEND or self.connected_first else 1000
-        if rank.rank in step.failing and op is not Op.RECV:
-            call.offer_failure("no")
-            return call
-        if nbytes and self.random.random() < 0.2:
-            call.captured = False
-            self.sim.at(self.sim.now + 0.01, lambda: rank.alive and rank.engine.captured(call))
-        return call.fill()
+        timeout = self.timeout if step.op is not MESSAGE or self.connected_first else 1000
+        call = Call(rank, action, number, nbytes, CHANNELS[step.channel], timeout)
+        if rank.rank in step.failing and not isinstance(action, Receive):
+            call.contribution = Failure(rank.rank, "no")
+        elif nbytes and self.random.random() < 0.2:
+            self.sim.at(self.sim.now + 0.01, call.stage())
+        return call
 
     def _check(self, number, call):
         step, outcome = self.steps[number], call.outcome
@@ -140,15 +146,16 @@ class Program:
         mismatched = [
             n
             for n, other in enumerate(self.steps[: number + 1])
-            if other.odd_one is not None and other.op is not Op.SEND
-            if other.channel == step.channel and step.op is not Op.SEND
+            if other.odd_one is not None and other.op is not MESSAGE
+            if other.channel == step.channel and step.op is not MESSAGE
         ]
-        failing = step.failing & {step.root} if step.op is Op.SEND else step.failing
-        earlier = [other for n, other in self.calls[call.rank].items() if n < number]
-        if call.op is Op.RECV and any(other.op is Op.RECV and other.expired for other in earlier):
-            assert after_death  # it may rightly have been given a withdrawn receive's message
+        failing = step.failing & {step.root} if step.op is MESSAGE else step.failing
+        earlier = [other for n, other in self.calls[call.owner.rank].items() if n < number]
+        expired = [other for other in earlier if isinstance(other.outcome, DeadlineError)]
+        if type(call.action) is Receive and any(type(c.action) is Receive for c in expired):
+            assert after_death  # It may rightly have been given a withdrawn receive's message.
         elif isinstance(outcome, DeadlineError):
-            assert call.ended >= call.started + call.timeout
+            assert call.ended >= call.request.started + call.request.timeout
             assert after_death or mismatched or outcome.ranks in self._late_lists(number, call), (
                 outcome
             )
@@ -159,133 +166,138 @@ class Program:
             odd_one = self.steps[mismatched[0]].odd_one
             assert isinstance(outcome, MismatchError), outcome
             assert outcome.ranks == ([odd_one] if self.size > 2 else [0, 1])
+        elif failing and type(call.action) is Send:
+            assert outcome == {}  # Its own future has failed already, and this only told the peer.
         elif failing:
             assert isinstance(outcome, RemoteError) and outcome.ranks == sorted(failing), outcome
-        else:
+        elif self.sim.through_bytes:
             assert outcome == self._expected(number, call)
+        else:
+            assert outcome.keys() == self._expected(number, call).keys()
 
     def _late_lists(self, number, call):
         """Return the answers that are right: a rank that came at the last moment may be in."""
         came = dict.fromkeys(range(self.size), math.inf)
-        came |= {r: calls[number].started for r, calls in enumerate(self.calls) if number in calls}
+        came |= {
+            r: calls[number].request.started
+            for r, calls in enumerate(self.calls)
+            if number in calls
+        }
         sure = {rank for rank, when in came.items() if when > call.ended}
         close = {rank for rank, when in came.items() if when > call.ended - 0.1}
-        if not sure:  # all came, so it names those still being waited for
+        if not sure:  # All came, so it names those that it was still waiting for.
             assert close
             return [call.outcome.ranks]
         return [sorted(sure | (close & set(call.outcome.ranks)))]
 
     def _expected(self, number, call):
-        op, rank = call.op, call.rank
-        sources = [call.root] if op in FROM_ROOT or op is Op.RECV else range(self.size)
-        if op in TO_EVERYONE:
-            dst = wire.EVERYONE
-        elif op in ONE_EACH or op is Op.RECV or (op in TO_ROOT and rank == call.root):
-            dst = rank
+        step, rank = self.steps[number], call.owner.rank
+        if step.op is MESSAGE:
+            sources = [step.root] if rank == step.peer else []
+        elif step.op.receivers is Receivers.ROOT and rank != step.root:
+            sources = []
         else:
-            return {}
+            sources = [src for src in range(self.size) if step.op.sends(src, step.root)]
+        dst = EVERYONE if step.op and step.op.receivers is Receivers.ALL else rank
         return {src: f"{number} from {src} to {dst}".encode() for src in sources}
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_random_programs(batch):
-    for seed in range(batch, SEEDS, 4):
-        try:
-            Program(seed).run()
-        except Exception as error:
-            raise AssertionError(f"seed {seed}") from error
+def test_random_programs():
+    for_each_seed(lambda seed: Program(seed).run())
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_programs_on_1024_ranks(seed):
-    ops = [Op.ALL_GATHER, Op.GATHER, Op.BROADCAST, Op.SCATTER, Op.BARRIER, Op.SEND]
-    Program(seed, 1024, ops, length=3).run()
+@pytest.mark.parametrize("size", [300, pytest.param(1024, marks=pytest.mark.slow)])
+def test_random_programs_on_many_ranks(seed, size):
+    ops = [operations.ALL_GATHER, operations.GATHER, operations.BROADCAST, operations.SCATTER]
+    Program(seed, size, [*ops, operations.BARRIER, MESSAGE], length=3).run()
 
 
 def match_by_timing(monkeypatch):
-    """A payload goes to whichever call is waiting for one from that peer."""
-    receive = Collectives.receive
+    """A payload goes to whichever call is waiting for one from that rank."""
+    on_landed = Collectives.on_landed
 
-    def planted(self, peer, frame):
+    def planted(self, parcel, content):
         for call in self.calls.values():
-            work = call.work
-            if work and work.kind == frame.kind == wire.PAYLOAD and peer in work.unheard:
-                frame = frame._replace(channel=call.channel, seq=call.seq)
-        receive(self, peer, frame)
+            if parcel.src in call.awaited:
+                parcel = parcel._replace(channel=call.channel, turn=call.turn)
+        on_landed(self, parcel, content)
 
-    monkeypatch.setattr(Collectives, "receive", planted)
+    monkeypatch.setattr(Collectives, "on_landed", planted)
 
 
 def small_messages_overtake(monkeypatch):
-    match = Streams._match
+    match = mailbox.Mailbox._match
 
-    def planted(self, key):
-        messages = self._stream(key).messages
-        ready = sorted(messages, key=lambda message: message.record.kind == wire.OFFER)
-        messages.clear()
-        messages.extend(ready)
-        match(self, key)
+    def planted(self, queue):
+        for letters in queue.letters.values():
+            ready = sorted(letters, key=lambda letter: letter.content is None)
+            letters.clear()
+            letters.extend(ready)
+        match(self, queue)
 
-    monkeypatch.setattr(Streams, "_match", planted)
+    monkeypatch.setattr(mailbox.Mailbox, "_match", planted)
 
 
 @pytest.mark.parametrize(
     ("plant", "ops"),
-    [(match_by_timing, [Op.ALL_GATHER]), (small_messages_overtake, [Op.SEND, Op.BARRIER])],
+    [
+        (match_by_timing, [operations.ALL_GATHER]),
+        (small_messages_overtake, [MESSAGE, operations.BARRIER]),
+    ],
 )
 def test_a_planted_ordering_bug_is_caught(plant, ops, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError):
-        for seed in range(200):
+        for seed in range(400):
             Program(seed, ops=ops).run()
     monkeypatch.undo()
     Program(seed, ops=ops).run()
 
 
-@pytest.mark.parametrize("op", [Op.ALL_GATHER, Op.BROADCAST])
+@pytest.mark.parametrize("op", [operations.ALL_GATHER, operations.BROADCAST])
 def test_a_capture_that_fails_after_the_sizes_reaches_everyone(op):
-    sim = Simulation(6)
-    calls = [SimCall(rank, op, nbytes=LARGE, root=1).fill() for rank in sim.ranks]
-    calls[1].captured = False
+    sim = Simulation([0, 0, 1, 1, 2, 2])
+    calls = [Call(rank, Collective(op, 1 * op.has_root), nbytes=LARGE) for rank in sim.ranks]
+    sim.at(1, partial(calls[1].stage(), Failure(1, "the device failed")))
     for call in calls:
         call.owner.start(call)
-    sim.at(1, partial(sim.ranks[1].engine.captured, calls[1], "the device failed"))
     sim.run()
     for call in calls:
         assert call.outcome.ranks == [1] and "the device failed" in str(call.outcome)
 
 
-def test_a_slow_call_warns_once_and_names_the_late_ranks():
-    sim = Simulation(7, width=2)
-    calls = [rank.start(SimCall(rank, Op.BARRIER)) for rank in sim.ranks if rank.rank not in (0, 5)]
-    sim.at(59, lambda: [pytest.fail("warned early") for call in calls if call.warnings])
-    for late in (0, 5):
-        sim.at(500, partial(lambda rank: rank.start(SimCall(rank, Op.BARRIER)), sim.ranks[late]))
+def test_a_deadline_tells_a_busy_accelerator_from_a_silent_rank():
+    sim = Simulation([0, 0, 1])
+    action = Collective(operations.ALL_GATHER)
+    calls = [Call(rank, action, nbytes=LARGE, timeout=1) for rank in sim.ranks]
+    sim.at(5, calls[1].stage())
+    for call in calls:
+        call.owner.start(call)
     sim.run()
     for call in calls:
-        (warning,) = call.warnings
+        assert call.outcome.ranks == [1] and "accelerator was busy" in str(call.outcome)
+
+
+def test_a_slow_call_warns_once_and_names_the_late_ranks(monkeypatch):
+    monkeypatch.setattr(topology, "WIDTH", 2)
+    sim = Simulation([0] * 7)
+    calls = [rank.start(Call(rank, BARRIER)) for rank in sim.ranks if rank.rank not in (0, 5)]
+    sim.at(59, lambda: [pytest.fail("warned early") for rank in sim.ranks if rank.warnings])
+    for late in (0, 5):
+        sim.at(500, partial(lambda rank: rank.start(Call(rank, BARRIER)), sim.ranks[late]))
+    sim.run()
+    for call in calls:
+        (warning,) = call.owner.warnings
         assert "waited 60 s for ranks 0, 5," in warning
         assert call.outcome == {}
 
 
-@pytest.mark.parametrize(("size", "rounds"), [(2, 1), (17, 2), (273, 4), (1024, 6)])
-def test_small_calls_are_bounded_by_the_width_of_the_tree(size, rounds):
-    counts = count_one_call(size, Op.SCATTER)
-    assert counts["links"] <= WIDTH + 1
-    assert counts["messages"] <= WIDTH + 1
-    assert counts["rounds"] == rounds
-
-
-def test_a_large_broadcast_leaves_the_root_log_n_times():
-    assert count_one_call(256, Op.BROADCAST, LARGE)["payloads"] == 8
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 16, 17, 18, 100, 274])
-def test_both_ends_of_every_edge_agree(size):
-    trees = [Tree(rank, size) for rank in range(size)]
-    edges = sorted((child, tree.rank) for tree in trees for child in tree.children)
-    assert edges == [(tree.rank, tree.parent) for tree in trees[1:]]
-    for root in {0, size // 2, size - 1}:
-        routes = {rank: relay_route(rank, size, root) for rank in range(size)}
-        edges = sorted((to, rank) for rank, (_, onward) in routes.items() for to in onward)
-        assert edges == [(rank, source) for rank, (source, _) in routes.items() if rank != root]
+@pytest.mark.parametrize(("timeout", "warnings"), [(math.inf, 0), (1000, 1)])
+def test_a_receive_without_a_limit_is_no_stall(timeout, warnings):
+    sim = Simulation([0, 0])
+    receiver, sender = sim.ranks
+    call = receiver.start(Call(receiver, Receive(frozenset([1])), timeout=timeout))
+    sim.at(500, lambda: sender.start(Call(sender, Send(0))))
+    sim.run()
+    assert list(call.outcome) == [1] and len(receiver.warnings) == warnings

@@ -1,1 +1,1 @@
-"""What the tests and benchmarks run on: ranks, machines, objects and the simulator."""
+from tests.support import without_linux  # noqa: F401

@@ -1,4 +1,4 @@
-"""Fuzzes the header and record parsers.
+"""Fuzzes the parser that reads what peers send.
 
 pip install atheris && python -m tests.support.fuzz_wire -max_total_time=60
 """
@@ -7,54 +7,31 @@ import contextlib
 import inspect
 import sys
 
-from asyncobj._net import link
-from asyncobj._protocol import wire
+from asyncobj._protocol import frames, wire
 
-
-class Sink:
-    """Takes what a link's reader delivers."""
-
-    size = 9
-
-    def __init__(self):
-        self.frames, self.allocated = [], 0
-
-    def receive(self, peer, frame):
-        self.frames.append(frame)
-
-    def allocate(self, peer, frame, sizes):
-        if sum(sizes) > 2**16:
-            raise ValueError("over max_bytes")
-        self.allocated += sum(sizes)
-        return [memoryview(bytearray(size)) for size in sizes]
+GROUP_SIZE = 9
 
 
 def check(data):
-    """Feed `data` to each parser, which may raise only WireError. Return how many took it."""
-    accepted = 0
-    # A fuzzer cannot guess a checksum, so the data also goes behind good headers.
-    cut = data[0] if data else 0
-    body, rest = data[1 : 1 + cut], data[1 + cut :]
-    framed = wire.pack_header(wire.PAYLOAD, 0, 0, 0, len(body)) + body
-    framed += wire.pack_header(wire.CHUNK, 0, 0, 0, len(rest) // 2) + rest
-    for stream in (data, framed):
+    """Parse `data`, which may raise only WireError. Return the frames that were accepted."""
+    accepted = []
+    # A fuzzer cannot guess a checksum, so the data also goes behind a good header.
+    code, body = (data[0] if data else 0) % len(wire.FRAME_TYPES), data[1:]
+    for stream in (data, wire.pack_header(code, len(body)) + body):
         with contextlib.suppress(wire.WireError):
-            link.Reader(sink := Sink(), 0).feed(stream)
-            assert all(0 <= r.src < Sink.size for frame in sink.frames for r in frame.records)
-            accepted += 1
-    with contextlib.suppress(wire.WireError):
-        segments = wire.split(data)
-        assert wire.join(segments) == data
-        accepted += 1
+            accepted += wire.parse(memoryview(stream), GROUP_SIZE)[0]
+    for frame in accepted:
+        assert wire.parse(memoryview(wire.pack(frame)), GROUP_SIZE)[0] == [frame]
+        if isinstance(frame, frames.Sizes):
+            assert all(part.src < GROUP_SIZE and part.dst < GROUP_SIZE for part in frame.parts)
     return accepted
 
 
 if __name__ == "__main__":
     import atheris
 
-    for owner in (wire, link.Reader):
-        for function in vars(owner).values():
-            if inspect.isfunction(function) and function.__module__.startswith("asyncobj"):
-                atheris.instrument_func(function)
+    for function in vars(wire).values():
+        if inspect.isfunction(function) and function.__module__ == wire.__name__:
+            atheris.instrument_func(function)
     atheris.Setup(sys.argv, check)
     atheris.Fuzz()

@@ -4,16 +4,15 @@ import os
 
 import torch
 
-from asyncobj._net import address
+from asyncobj._transport.host import addresses
 
 # torch asks DNS for the name of each store connection's address, and a lost query costs 5 s.
 LOCAL_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
 
 
 def pretend_host(number):
-    """Listen on a loopback address of this number's own. Different addresses talk by TCP."""
-    real = address._address_of
-    address._address_of = lambda name: f"127.0.0.{number + 1}" if name == "lo" else real(name)
+    """Act as a rank on the machine with this number. Ranks of different machines talk by TCP."""
+    addresses.machine_id = lambda: f"{number:016x}"
 
 
 def share_gpus(rank, size):

@@ -33,13 +33,13 @@ def torchrun(ranks, *args, cwd=ROOT, **env):
     return output
 
 
-def run_program(name, folder, limit=25):
-    """Run one of programs.py on two ranks. Return their exit codes and their output."""
+def run_program(name, folder, limit=25, module="tests.support.programs"):
+    """Run one of a module's programs on two ranks. Return their exit codes and their output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "FOLDER": folder}
     with open(folder / "output", "a") as log:
-        command = [sys.executable, "-m", "tests.support.programs", name]
+        command = [sys.executable, "-m", module, name]
         processes = [
             subprocess.Popen(command, env=environment(RANK=rank, **shared), stdout=log, stderr=log)
             for rank in range(2)

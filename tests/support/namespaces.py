@@ -1,4 +1,4 @@
-"""Ranks in network namespaces of their own, joined by a relay that can delay or cut their links.
+"""Ranks in network namespaces, joined by a cable or by a relay that can delay or cut their links.
 
 Needs root and iproute2. The namespaces have no route to anything but each other.
 """
@@ -40,15 +40,7 @@ class Network(contextlib.ExitStack):
         return self
 
     def start(self, *args, **env):
-        """Start `python ARGS` in each namespace, with torchrun's variables set."""
-        env |= {"MASTER_ADDR": _host(0), "MASTER_PORT": 29500, "WORLD_SIZE": self.size}
-        processes = []
-        for rank, name in enumerate(self._names):
-            command = ["ip", "netns", "exec", name, sys.executable, *args]
-            variables = environment(RANK=rank, GLOO_SOCKET_IFNAME=name, **env)
-            processes.append(subprocess.Popen(command, env=variables))
-            self.callback(processes[-1].kill)
-        return processes
+        return _start(self, self._names, args, env)
 
     def _add_host(self, rank):
         name = self._names[rank]
@@ -58,9 +50,7 @@ class Network(contextlib.ExitStack):
         self.callback(os.close, device)
         fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _IFF_TUN_NO_PI))
         _ip("link", "set", name, "netns", name)
-        _ip("-n", name, "address", "add", f"{_host(rank)}/24", "dev", name)
-        _ip("-n", name, "link", "set", name, "mtu", "60000", "up")
-        _ip("-n", name, "link", "set", "lo", "up")
+        _bring_up(name, rank, "mtu", "60000")
         return device
 
     def _relay(self):
@@ -75,6 +65,54 @@ class Network(contextlib.ExitStack):
             while in_flight and in_flight[0][0] <= time.monotonic():
                 _, rank, packet = in_flight.popleft()
                 os.write(self._devices[rank], packet)
+
+
+class Cable(contextlib.ExitStack):
+    """Two machines on one veth pair, limited to `rate` each way. `machines` has each rank's."""
+
+    def __init__(self, machines, rate=None):
+        super().__init__()
+        self._machines, self._rate = machines, rate
+        self._names = [f"ao{os.getpid()}m{machine}" for machine in range(2)]
+
+    def __enter__(self):
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self.__exit__)
+            for name in self._names:
+                _ip("netns", "add", name)
+                self.callback(_ip, "netns", "delete", name)
+            one, two = self._names
+            _ip("link", "add", one, "netns", one, "type", "veth", "peer", two, "netns", two)
+            for machine, name in enumerate(self._names):
+                _bring_up(name, machine)
+                if self._rate:
+                    limit = ["tbf", "rate", self._rate, "burst", "1mb", "limit", "32mb"]
+                    subprocess.run(
+                        ["tc", "-n", name, "qdisc", "add", "dev", name, "root", *limit], check=True
+                    )
+            on_error.pop_all()
+        return self
+
+    def start(self, *args, **env):
+        return _start(self, [self._names[machine] for machine in self._machines], args, env)
+
+
+def _start(stack, names, args, env):
+    """Start `python ARGS` in each rank's namespace, with torchrun's variables set."""
+    shared = {"MASTER_ADDR": _host(0), "MASTER_PORT": 29500, "WORLD_SIZE": len(names)}
+    processes = []
+    for rank, name in enumerate(names):
+        command = ["ip", "netns", "exec", name, sys.executable, *args]
+        variables = environment(RANK=rank, GLOO_SOCKET_IFNAME=name, **shared, **env)
+        processes.append(subprocess.Popen(command, env=variables))
+        stack.callback(processes[-1].kill)
+    return processes
+
+
+def _bring_up(name, number, *settings):
+    _ip("-n", name, "address", "add", f"{_host(number)}/24", "dev", name)
+    _ip("-n", name, "link", "set", name, *settings, "up")
+    _ip("-n", name, "link", "set", "lo", "up")
 
 
 def _host(rank):

@@ -107,6 +107,61 @@ def destroy_and_init_again():
     assert channel.all_gather(RANK).wait() == [0, 1]
 
 
+class SlowTensors:
+    def __reduce__(self):
+        return compute_for, (1.5,)
+
+
+def compute_for(seconds):
+    (FOLDER / f"computing {RANK}").touch()
+    give_up_at = time.monotonic() + seconds
+    while time.monotonic() < give_up_at:
+        torch.ones(300, 300) @ torch.ones(300, 300)
+
+
+def uncaught_while_workers_are_in_torch():
+    if RANK == 0:
+        Channel().send(SlowTensors(), 0), Channel().recv(0)
+    else:
+        (source := asyncobj.Future()).then(lambda _: compute_for(4))
+        source.set_result(None)
+    until(f"computing {RANK}")
+    raise KeyError("uncaught")
+
+
+class CallsWhenFinalised:
+    def __del__(self, channel=Channel(), leave=os._exit):  # noqa: B008
+        try:
+            channel.barrier(timeout=1).wait()
+        except RuntimeError:
+            return
+        leave(9)
+
+
+def a_call_from_a_finalizer_at_shutdown():
+    Channel().barrier().wait()
+    sys.modules["finalised late"] = CallsWhenFinalised()
+
+
+def exit_with_a_call_pending():
+    if RANK == 0:
+        Channel().all_gather(0)
+        sys.exit(1)
+    while "exit is waiting" not in (FOLDER / "output").read_text():
+        time.sleep(0.01)
+    assert Channel().all_gather(1).wait() == [0, 1]
+
+
+def under_gevent():
+    from gevent import monkey
+
+    monkey.patch_all()
+    for group in (None, dist.new_group()):
+        for obj in (RANK, torch.full((10**6,), RANK)):
+            asyncobj.all_gather_object(out := [None, None], obj, group, timeout=15)
+            assert torch.as_tensor(out[1]).max() == 1
+
+
 def restart():
     """Under torchrun, whose store outlives the workers."""
     first_life = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"

@@ -2,12 +2,14 @@
 
 import asyncio
 import datetime
+import faulthandler
 import functools
 import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import shutil
 import signal
 import time
 import traceback
@@ -17,31 +19,47 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
+from asyncobj._future import promise_of
+from asyncobj._streams import mark_read
 from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
+from tests.support.simdev import build
 
 TIME_LIMIT = float(os.environ.get("RANKS_TIME_LIMIT", 120))
 GROUP_TIMEOUT = 60
+# The pretend machine of each rank, repeated as needed. Two machines give links of each kind.
+MACHINES = os.environ.get("RANKS_MACHINES", "01")
 
 needs_gpu = pytest.mark.skipif(
     not (torch.cuda.device_count() and dist.is_nccl_available()), reason="needs a GPU and NCCL"
 )
-BACKENDS = ["gloo", pytest.param("nccl", marks=needs_gpu)]
+needs_compiler = pytest.mark.skipif(
+    not (shutil.which(build.COMPILER) or os.environ.get("CI")),
+    reason=f"needs {build.COMPILER} to build the simulated device",
+)
+SIMULATED = [pytest.mark.slow, needs_compiler]
+
+# The simulated backends' ids leave out "nccl", which selects the tests for a real GPU.
+NCCL = pytest.param("nccl", marks=needs_gpu)
+MIXED_NCCL = pytest.param("cpu:gloo,cuda:nccl", marks=needs_gpu)
+SIM = pytest.param("simnccl", marks=SIMULATED, id="simdev")
+MIXED_SIM = pytest.param("cpu:gloo,sim:simnccl", marks=SIMULATED, id="gloo+simdev")
+BACKENDS = ["gloo", NCCL, SIM]
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["tests.support.ranks", "torch._dynamo"])
 _kept = {}
 
 
-def on_ranks(*sizes, fresh=False):
+def on_ranks(*sizes, fresh=False, machines=None):
     """Run the test, plain or async, as `test(rank, size, ...)` on each rank of a default group.
 
     A `backend` parameter chooses the group's. `fresh` ranks serve this test alone, so it may damage
-    the group or call `die`.
+    the group or call `die`. `machines` overrides MACHINES.
     """
 
     def decorate(body):
         def test(**params):
-            key = params["size"], params.get("backend", "gloo")
+            key = params["size"], params.get("backend", "gloo"), machines or MACHINES
             ranks = (None if fresh else _kept.pop(key, None)) or Ranks(*key)
             try:
                 ranks.run(_run_body, body.__module__, body.__name__, params, may_die=fresh)
@@ -75,6 +93,12 @@ def eventually(condition, limit=20):
         time.sleep(0.002)
 
 
+def ignore(future):
+    """Keep a failure that the test does not care about out of the log."""
+    promise = promise_of(future)
+    promise.listen(functools.partial(mark_read, promise))
+
+
 def post(name, value=""):
     """Tell other ranks that something has happened, by neither the library nor the backend."""
     dist.group.WORLD.get_group_store().set(f"test/{_test_number}/{name}", str(value))
@@ -85,11 +109,13 @@ def until(name):
 
 
 class Ranks:
-    def __init__(self, size, backend):
+    def __init__(self, size, backend, machines):
+        if is_simulated(backend):
+            build.library()  # Otherwise every rank would compile it.
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, size, backend))
+            process = context.Process(target=_serve, args=(theirs, rank, size, backend, machines))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -119,7 +145,12 @@ class Ranks:
                 if failure:
                     failures.append(f"--- rank {rank}\n{failure}")
                     give_up_at = min(give_up_at, time.monotonic() + 2)
-        failures += [f"--- rank {self.pipes.index(pipe)} did not finish" for pipe in busy]
+        for rank in map(self.pipes.index, busy):
+            failures.append(
+                f"--- rank {rank} did not finish; its threads are in the captured output"
+            )
+            os.kill(self.processes[rank].pid, signal.SIGABRT)
+            self.processes[rank].join(5)
         if failures or not survivors:
             pytest.fail("\n".join(failures) or "every rank died", pytrace=False)
 
@@ -131,9 +162,10 @@ class Ranks:
             pipe.close()
 
 
-def _serve(pipe, rank, size, backend):
+def _serve(pipe, rank, size, backend, machines):
+    faulthandler.enable()
     os.environ.update(LOCAL_ONLY)
-    pretend_host(rank % 2)  # so that some links are TCP and some are Unix sockets
+    pretend_host(int(machines[rank % len(machines)]))
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=GROUP_TIMEOUT)
     if rank == 0:
@@ -141,7 +173,10 @@ def _serve(pipe, rank, size, backend):
         pipe.send(store.port)
     else:
         store = dist.TCPStore("127.0.0.1", pipe.recv(), size, False, timeout)
-    if "nccl" in backend:
+    if is_simulated(backend):
+        importlib.import_module("tests.support.simdev.plugin")
+        os.environ["LOCAL_RANK"] = str((rank + 1) % torch.sim.device_count())
+    elif "nccl" in backend:
         share_gpus(rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     del store
@@ -170,9 +205,14 @@ def _tidy(rank):
     asyncobj.close(timeout=0)
 
 
+def is_simulated(backend):
+    return "simnccl" in backend
+
+
 def use_device(backend):
     """Make this rank's device current, and return it."""
     if "nccl" not in backend:
         return torch.device("cpu")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    return torch.device("cuda", torch.cuda.current_device())
+    device = torch.device("sim" if is_simulated(backend) else "cuda", int(os.environ["LOCAL_RANK"]))
+    torch.get_device_module(device).set_device(device)
+    return device

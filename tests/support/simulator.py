@@ -1,27 +1,41 @@
-"""The production protocols on thousands of pretend ranks, with a seeded scheduler and fake clock.
+"""The production engines on thousands of pretend ranks, with a seeded scheduler and a fake clock.
 
-It stands in for the sockets, the store and the threads, and keeps only the promises of `World`.
+It stands in for the sockets, the store and the threads, by carrying out each engine's effects.
 """
 
 import heapq
 import itertools
+import math
 import random
-from collections import deque
+from collections import defaultdict
 from functools import partial
 
-from asyncobj._protocol import wire
-from asyncobj._protocol.call import ONE_EACH, TO_EVERYONE, TO_ROOT, Call, Op
+from asyncobj._protocol import effects, frames, wire
+from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
-from asyncobj._protocol.tree import WIDTH, Tree
+from asyncobj._protocol.operations import Receivers
+from asyncobj._protocol.requests import (
+    DEFAULT_MAX_BUFFERED,
+    EVERYONE,
+    Collective,
+    Context,
+    Failure,
+    Request,
+    Send,
+)
+
+CHANNELS = [Context("", 10 + number, math.inf, DEFAULT_MAX_BUFFERED) for number in range(10)]
 
 
 class Simulation:
-    def __init__(self, size, seed=0, width=WIDTH, through_bytes=True):
+    """`machines` has the machine of each rank. Without `through_bytes`, frames are not packed."""
+
+    def __init__(self, machines, seed=0, through_bytes=True):
         self.random = random.Random(seed)
         self.now = 0.0
         self.through_bytes = through_bytes
         self.announced = {}
-        self.ranks = [Rank(self, Tree(rank, size, width)) for rank in range(size)]
+        self.ranks = [Rank(self, rank, machines) for rank in range(len(machines))]
         self._events = []
         self._order = itertools.count()
 
@@ -43,221 +57,226 @@ class Simulation:
                 callback()
 
 
-class SimCall(Call):
-    """Sends each destination a label, padded to `nbytes`, and records the outcome."""
+class Payload:
+    """A label that counts as `nbytes`. It is incomplete while it is being staged or is arriving."""
 
-    def __init__(self, rank, op, label="", nbytes=0, channel=0, root=0):
-        super().__init__(op, channel, rank.rank, rank.size, rank.now())
-        self.owner, self.label, self.root = rank, label, root
-        self.outcome = self.ended = None
-        self.released = False
-        self.warnings = []
+    def __init__(self, text, nbytes, is_complete=True):
+        self.text, self.nbytes = text, nbytes
+        self.is_staged = not is_complete
+        self.failure = None
+        self.watchers = None if is_complete else []
+
+    def complete(self, failure=None):
+        watchers, self.watchers, self.failure, self.is_staged = self.watchers, None, failure, False
+        for watcher in watchers or ():
+            watcher()
+
+    def when_complete(self, callback):
+        callback() if self.watchers is None else self.watchers.append(callback)
+
+
+class Call:
+    """One request, which sends each destination a label and records its outcome."""
+
+    def __init__(self, rank, action, label="", nbytes=0, context=CHANNELS[0], timeout=math.inf):
+        self.owner, self.action = rank, action
+        self.request = Request(action, context, "call", ("", 0), rank.sim.now, timeout, False)
+        self.outcome = self.ended = self.letter = None
+        self.is_released = False
         self.on_change = lambda: None
-        self.nbytes = nbytes
-
-    def fill(self):
-        for dst in self._destinations():
-            text = f"{self.label} from {self.rank} to {dst}".encode()
-            self.offer(dst, [memoryview(text)], max(self.nbytes, len(text)))
-        return self
+        texts = {dst: f"{label} from {rank.rank} to {dst}".encode() for dst in self._destinations()}
+        self.contribution = {dst: Payload(t, nbytes) if nbytes else t for dst, t in texts.items()}
 
     def _destinations(self):
-        if self.op in (Op.BROADCAST, Op.SCATTER) and self.rank != self.root:
+        action, rank = self.action, self.owner
+        if isinstance(action, Send):
+            return [action.peer]
+        if not isinstance(action, Collective) or not action.operation.sends(rank.rank, action.root):
             return []
-        if self.op in TO_EVERYONE:
-            return [wire.EVERYONE]
-        if self.op in TO_ROOT or self.op is Op.SEND:
-            return [self.root]
-        return range(self.size) if self.op in ONE_EACH else []
+        by_receivers = {Receivers.ALL: [EVERYONE], Receivers.ROOT: [action.root]}
+        return by_receivers.get(action.operation.receivers, range(rank.size))
 
-    def deliver(self, objects):
-        assert self.released
-        self._end({src: _text(record) for src, record in objects.items()})
+    def stage(self):
+        """Make the payloads wait for an accelerator. Return the function that completes them."""
+        payloads = list(self.contribution.values())
+        for payload in payloads:
+            payload.is_staged, payload.watchers = True, []
+        return lambda failure=None: [payload.complete(failure) for payload in payloads]
 
-    def fail(self, error):
-        self._end(error)
-
-    def release(self):
-        self.released = True
-        self.on_change()
-
-    def warn(self, message):
-        self.warnings.append(message)
-
-    def _end(self, outcome):
+    def finish(self, effect):
+        self.is_released |= not effect.is_held
         if self.ended is None:
-            self.outcome, self.ended = outcome, self.owner.now()
-            self.on_change()
-
-
-def _text(record):
-    return record.data[8:] if record.kind == wire.INLINE else bytes(record.data[0])
+            self.outcome, self.letter, self.ended = (
+                effect.outcome,
+                effect.letter,
+                self.owner.sim.now,
+            )
+            if isinstance(self.outcome, dict) and self.owner.sim.through_bytes:
+                self.outcome = {src: getattr(c, "text", c) for src, c in self.outcome.items()}
+        self.on_change()
 
 
 class Rank:
-    """One rank's World."""
-
-    address = b"address"
-
-    def __init__(self, simulation, tree):
-        self.simulation = simulation
-        self.rank, self.size = tree.rank, tree.size
-        self.engine = Engine(tree, self)
-        self.listening = False
+    def __init__(self, simulation, rank, machines):
+        self.sim, self.rank, self.size = simulation, rank, len(machines)
+        self.machine = machines[rank]
+        self.engine = Engine(rank, self.size, self.machine.to_bytes(8, "little") + b"address")
+        self.calls = {}
+        self.warnings = []
         self.gone_at = None
-        self.linked, self.lost = set(), set()
-        self.wanted, self.known = set(), set()
-        self.callers = []
-        self.pipes = {}
-        self.messages = self.payloads = self.rounds = 0
+        self.is_listening = self.knows_addresses = False
+        self.linked, self.lost, self.wanted = {rank}, set(), {rank}
+        self.dialers = []
+        self.backlog = defaultdict(list)
+        self.last_arrival = defaultdict(float)
+        self.arriving = defaultdict(list)
+        self.timer = None
+        self.messages = self.rounds = self.bytes_from_afar = 0
 
     @property
     def alive(self):
         return self.gone_at is None
 
     def start(self, call):
-        if not self.listening:
-            self.listening = True
-            for caller in self.callers:
-                self.simulation.soon(partial(caller._dial, self.rank))
-        self.engine.start(call)
+        if not self.is_listening:
+            self.is_listening = True
+            for dialer in self.dialers:
+                self.sim.soon(partial(dialer.dial, self.rank))
+        self.calls[call.request] = call
+        self.handle(self.engine.start, call.request, call.contribution)
         return call
 
-    def leave(self):
-        """Die or close: what is written still arrives, and nothing else does."""
+    def withdraw(self, call):
+        letter, call.letter = call.letter, None
+        self.handle(self.engine.withdraw, call.request, letter)
+
+    def leave(self, cause=Cause.DIED):
+        """Die or exit. What has been written still arrives, and nothing else does."""
         if self.alive:
-            self.gone_at = self.now()
-            for peer in self.linked:
-                self._pipe(peer).end()
+            self.gone_at = self.sim.now
+            for peer in self.linked - {self.rank}:
+                self._carry(peer, partial(self.sim.ranks[peer].lose, self.rank, cause))
 
-    def send(self, peer, frame, written=None):
-        if peer not in self.lost:
-            self.messages += 1
-            self._pipe(peer).put(frame, written)
-
-    def connect(self, peer):
-        if peer not in self.linked and peer not in self.wanted:
-            self.wanted.add(peer)
-            self.simulation.soon(partial(self._dial, peer))
-
-    def peers(self):
-        return sorted(self.linked)
-
-    def learn(self, rank, address):
-        assert address == self.address
-        self.known.add(rank)
-
-    def give_up(self, rank, reason):
-        if rank != self.rank:
-            self.simulation.soon(lambda: rank in self.linked or self.lose(rank))
-
-    def now(self):
-        return self.simulation.now
-
-    def call_at(self, when, callback):
-        event = self.simulation.at(when, lambda: self.alive and callback())
-        return partial(event.__setitem__, 2, None)
-
-    def announce(self, turns):
-        self.simulation.soon(partial(self.simulation.announced.__setitem__, self.rank, turns))
-
-    def survey(self, callback):
-        self.simulation.soon(lambda: self.alive and callback(self.simulation.announced))
-
-    def lose(self, peer):
-        if self.alive and peer not in self.lost:
-            self.lost.add(peer)
-            self.linked.discard(peer)
-            self.engine.lose(peer, "its connection ended")
-
-    def arrive(self, peer, frame, rounds):
+    def handle(self, event, *args):
         if not self.alive:
             return
-        self.rounds = max(self.rounds, rounds)
-        if _is_payload(frame):
-            if not self.engine.admit(peer, frame, 1):
-                return
-        elif self.simulation.through_bytes:
-            packed = wire.pack(frame)
-            records = wire.parse_records(packed[wire.HEADER_SIZE :], self.size)
-            frame = wire.Frame(*wire.parse_header(packed)[:4], records)
-        self.engine.receive(peer, frame)
+        event(*args)
+        while self.engine.effects:
+            batch = self.engine.effects.copy()
+            self.engine.effects.clear()
+            for effect in batch:
+                self._carry_out(effect)
 
-    def _pipe(self, peer):
-        if peer not in self.pipes:
-            self.pipes[peer] = Pipe(self, self.simulation.ranks[peer])
-        return self.pipes[peer]
+    def lose(self, peer, cause=Cause.DIED):
+        if peer not in self.lost:
+            self.lost.add(peer)
+            self.linked.discard(peer)
+            self.handle(self.engine.lose, peer, Loss(cause, "its connection ended"))
+            for payload in self.arriving.pop(peer, ()):
+                payload.complete(Failure(peer, "it was lost in mid-payload"))
 
-    def _dial(self, peer):
-        other = self.simulation.ranks[peer]
+    def dial(self, peer):
+        other = self.sim.ranks[peer]
         if not self.alive or peer in self.linked or peer in self.lost:
             return
         if not other.alive:
-            if peer in self.known:
-                self.lose(peer)
-        elif not other.listening:
-            other.callers.append(self)
+            if self.knows_addresses:
+                self.lose(peer, Cause.UNUSABLE)
+        elif not other.is_listening:
+            other.dialers.append(self)
         elif self.rank not in other.lost:
             for one, two in ((self, other), (other, self)):
                 one.linked.add(two.rank)
-                one._pipe(two.rank).wake()
-                one.engine.linked(two.rank)
+                for effect in one.backlog.pop(two.rank, ()):
+                    one._transmit(*effect)
+                one.handle(one.engine.linked, two.rank)
 
+    def _carry_out(self, effect):
+        sim = self.sim
+        match effect:
+            case effects.Transmit() if effect.peer in self.linked:
+                self._transmit(*effect)
+            case effects.Transmit():
+                self.backlog[effect.peer].append(effect)
+                self._connect(effect.peer)
+            case effects.Connect():
+                self._connect(effect.peer)
+            case effects.Finish():
+                self.calls[effect.request].finish(effect)
+            case effects.Release():
+                self.calls[effect.request].is_released = True
+                self.calls[effect.request].on_change()
+            case effects.GiveUp():
+                sim.soon(lambda: effect.rank in self.linked or self.lose(effect.rank))
+            case effects.Joined():
+                self.knows_addresses = True
+            case effects.Wake():
+                if self.timer:
+                    self.timer[2] = None
+                self.timer = sim.at(effect.when, lambda: self.handle(self.engine.tick, sim.now))
+            case effects.Announce():
+                sim.soon(partial(sim.announced.__setitem__, self.rank, effect.turns))
+            case effects.Survey():
+                sim.soon(partial(self.handle, self.engine.surveyed, sim.announced))
+            case effects.Warn():
+                self.warnings.append(effect.text)
 
-def _is_payload(frame):
-    return bool(frame.records) and frame.records[0].kind == wire.SEGMENTS
+    def _connect(self, peer):
+        if peer not in self.linked and peer not in self.wanted:
+            self.wanted.add(peer)
+            self.sim.soon(partial(self.dial, peer))
 
+    def _transmit(self, peer, frame, confirm):
+        other = self.sim.ranks[peer]
+        self.messages += peer != self.rank
+        rounds = self.rounds + (peer != self.rank)
+        if isinstance(frame, frames.Parcel):
+            return self._carry(peer, partial(other._on_manifest, self, frame, rounds))
+        self._carry(peer, partial(other._on_frame, self, frame, rounds))
+        if confirm:  # A frame is out of its sender's hands before it has arrived.
+            written = self.sim.random.uniform(self.sim.now, self.last_arrival[peer])
+            self.sim.at(written, partial(self._on_sent, peer, frame))
 
-class Pipe:
-    """One direction of a link. As on a real one, small frames may pass a payload."""
+    def _carry(self, peer, arrival):
+        """Links keep order."""
+        self.last_arrival[peer] = max(self.last_arrival[peer], self.sim.now + self.sim.delay())
+        self.sim.at(self.last_arrival[peer], arrival)
 
-    def __init__(self, sender, receiver):
-        self.sender, self.receiver = sender, receiver
-        self.simulation = sender.simulation
-        self.frames, self.payloads = deque(), deque()
-        self.last_arrival = 0.0
+    def _on_sent(self, peer, frame):
+        if peer not in self.lost:
+            self.handle(self.engine.sent, peer, frame)
 
-    def put(self, frame, written):
-        self.sender.payloads += _is_payload(frame)
-        queue = self.payloads if _is_payload(frame) else self.frames
-        queue.append((frame, written, self.sender.rounds + 1))
-        self.wake()
+    def _on_frame(self, sender, frame, rounds):
+        self.rounds = max(self.rounds, rounds)
+        if sender.machine != self.machine and isinstance(frame, frames.Sizes):
+            self.bytes_from_afar += sum(len(part.data) for part in frame.parts)
+        if self.sim.through_bytes:
+            (frame,), _ = wire.parse(memoryview(wire.pack(frame)), self.size)
+        self.handle(self.engine.receive, sender.rank, frame)
 
-    def wake(self):
-        self.simulation.soon(self._write)
-
-    def end(self):
-        self._carry(partial(self.receiver.lose, self.sender.rank))
-
-    def _write(self):
-        if not self.sender.alive or self.receiver.rank not in self.sender.linked:
+    def _on_manifest(self, sender, parcel, rounds):
+        """The payload follows later, so frames pass it, as they do on a real link."""
+        if not self.alive:
             return
-        if self.frames or self.payloads:
-            frame, written, rounds = (self.frames or self.payloads).popleft()
-            self._carry(partial(self.receiver.arrive, self.sender.rank, frame, rounds))
-            if self.frames or self.payloads:
-                self.wake()
-            if written:
-                written()
+        self.rounds = max(self.rounds, rounds)
+        answer = partial(self._carry, sender.rank, partial(sender._on_sent, self.rank, parcel))
+        if self.engine.admit(*parcel[:3]) is None:
+            return answer()
+        source = parcel.payload
+        self.bytes_from_afar += source.nbytes * (sender.machine != self.machine)
+        copy = Payload(source.text, source.nbytes, is_complete=False)
+        self.arriving[sender.rank].append(copy)
+        self.handle(self.engine.arriving, parcel._replace(payload=copy))
 
-    def _carry(self, arrival):
-        self.last_arrival = max(self.last_arrival, self.simulation.now + self.simulation.delay())
-        self.simulation.at(self.last_arrival, arrival)
+        def land():
+            if self.alive:
+                self.arriving[sender.rank].remove(copy)
+                answer()
+                copy.complete(source.failure)
+                self.handle(self.engine.landed, parcel, source.failure or copy)
 
+        def write():
+            if sender.alive and self.rank not in sender.lost:
+                sender._carry(self.rank, land)
 
-def count_one_call(size, op, nbytes=0):
-    """Return the most links, messages, payload sends and rounds at any rank, for one call."""
-    simulation = Simulation(size, through_bytes=False)
-    for rank in simulation.ranks:
-        rank.engine.collectives.made[0] = 1  # a channel's first call also spreads addresses
-    calls = [rank.start(SimCall(rank, op, nbytes=nbytes).fill()) for rank in simulation.ranks]
-    for call in calls:
-        call.deliver = partial(lambda call, objects: call._end(len(objects)), call)
-    simulation.run()
-    assert all(isinstance(call.outcome, int) for call in calls)
-    return {
-        "links": max(len(rank.linked) for rank in simulation.ranks),
-        "messages": max(rank.messages for rank in simulation.ranks),
-        "payloads": max(rank.payloads for rank in simulation.ranks),
-        "rounds": max(rank.rounds for rank in simulation.ranks),
-    }
+        source.when_complete(partial(self.sim.soon, write))

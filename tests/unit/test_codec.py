@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from asyncobj import Channel
 from asyncobj._codec import load
 from asyncobj._codec.dump import IN_BAND_BYTES, Capture
-from asyncobj._codec.gc_pause import collector_paused
+from asyncobj._codec.interpreter import collector_paused
 from tests.support.objects import assert_same
 from tests.support.ranks import eventually
 
@@ -33,7 +34,7 @@ def round_trip(obj, **options):
 
 
 def cost(obj, weights_only=False):
-    capture = Capture(copy=True, stage=True, max_bytes=2**40)
+    capture = Capture(max_bytes=2**40)
     capture.dump(obj, pickle, weights_only)
     return capture.nbytes
 
@@ -235,3 +236,40 @@ def test_the_collector_pause_puts_back_only_its_own_change():
     finally:
         gc.set_threshold(*before)
         gc.enable()
+
+
+@pytest.mark.parametrize("map_location", [None, "meta"])
+def test_many_small_tensors_arrive_as_each_would_alone(map_location):
+    x = torch.randn(4, 4)
+    kinds = [make for kind, make in KINDS.items() if kind not in ("wrapper_subclass", "nested")]
+    kinds = kinds if map_location is None else kinds[:9]
+    obj = [make(x.clone() + i) for i in range(20) for make in kinds]
+    obj += [obj[-1], x[:1].T, x[None], torch.arange(3), torch.arange(5)]
+    arrived = round_trip(obj, map_location=map_location)
+    assert arrived[-5] is arrived[-6]
+    for actual, sent in zip(arrived, obj, strict=True):
+        alone = round_trip(sent, map_location=map_location)
+        assert_same(actual, alone)
+        if actual.layout is torch.strided:
+            assert actual.stride() == alone.stride() and actual.storage_offset() == 0
+            assert actual.untyped_storage().nbytes() == alone.untyped_storage().nbytes()
+    obj[-1].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage freed"):
+        round_trip(obj)
+
+
+@pytest.mark.parametrize("length", [2**16 - 1, 2**16, 10**6])
+def test_large_bytes_among_things_that_look_like_them(length):
+    header = pickle.BINBYTES + length.to_bytes(4, "little")
+    blob = b"b" * length
+    obj = [blob, blob, b"x" * length + header, "s" * length, header, list(range(length // 3))]
+    obj += [pickle.FRAME * length, bytearray(length), torch.ones(length), pickle.dumps(blob)]
+    arrived = round_trip(obj)
+    assert_same(arrived, obj)
+    assert arrived[0] is arrived[1]
+
+
+def test_unpickling_puts_the_switch_interval_back():
+    before = sys.getswitchinterval()
+    round_trip(torch.ones(1))
+    eventually(lambda: sys.getswitchinterval() == pytest.approx(before))

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from asyncobj import Channel
-from asyncobj._net import link
-from asyncobj._protocol import wire
-from tests.support.fuzz_wire import Sink, check
+from asyncobj._codec import inline, memory
+from asyncobj._codec.dump import Capture
+from asyncobj._protocol import frames, wire
+from asyncobj._transport.host.payload import Payload
+from tests.support.fuzz_wire import GROUP_SIZE, check
 from tests.support.objects import assert_same
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -40,74 +42,59 @@ def test_any_object_comes_back_the_same(obj, copy, weights_only):
 
 
 @seeded
-@hypothesis.given(st.lists(st.binary(), min_size=1))
+@hypothesis.given(st.lists(st.binary()))
 def test_joined_segments_split_again(segments):
-    assert wire.split(wire.join(segments)) == segments
-
-
-numbers = st.integers(0, 2**64 - 1)
-ranks = st.integers(0, Sink.size - 1)
-small = st.builds(wire.Record, st.just(wire.INLINE), ranks, ranks | st.just(-1), st.binary())
-segments = st.tuples(st.binary(min_size=1), st.binary(), st.binary()).map(
-    lambda pieces: [memoryview(piece) for piece in pieces]
-)
-large = st.builds(wire.Record, st.just(wire.SEGMENTS), ranks, ranks, segments)
-frames = st.builds(
-    wire.Frame,
-    st.integers(wire.SIZES, wire.LOSS),
-    *[numbers] * 3,
-    st.lists(small, max_size=3) | st.lists(large, min_size=1, max_size=1),
-)
-
-
-class Trickle(bytearray):
-    """A socket that takes at most `limit` bytes at a time."""
-
-    limit = 2**20
-
-    def sendmsg(self, views, *_):
-        taken = b"".join(views)[: self.limit]
-        self.extend(taken)
-        return len(taken)
-
-
-def written(frames, limit=2**20):
-    sock, writer = Trickle(), link.Writer()
-    sock.limit = limit
-    for frame in frames:
-        writer.put(frame, None)
-    while writer:
-        writer.write(sock)
-    return bytes(sock)
+    capture = Capture(max_bytes=2**30)
+    capture.chunks, capture.segments = [b"\x80", b"a pickle"], [memoryview(s) for s in segments]
+    assert inline.split(inline.join(capture)) == [b"\x80a pickle", *segments]
 
 
 @seeded
-@hypothesis.given(st.lists(frames, max_size=5), *[st.integers(1, 60)] * 3)
-def test_frames_survive_any_cutting(frames, chunk, write_size, read_size):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(link, "CHUNK_BYTES", chunk)
-        data = written(frames, write_size)
-    sink = Sink()
-    reader = link.Reader(sink, 0)
+@hypothesis.given(st.lists(st.binary(), min_size=1), st.data())
+def test_any_range_of_a_payload_lands_in_its_place(segments, data):
+    whole = b"".join(segments)
+    start, stop = sorted(data.draw(st.integers(0, len(whole))) for _ in range(2))
+    sizes = [len(segment) for segment in segments]
+    targets = [memoryview(bytearray(size)) for size in sizes]
+    memory.copy_all(Payload(sizes, targets).slice(start, stop), [memoryview(whole[start:stop])])
+    assert b"".join(targets) == bytes(start) + whole[start:stop] + bytes(len(whole) - stop)
+
+
+ranks = st.integers(0, GROUP_SIZE - 1)
+parts = st.builds(
+    frames.Part, st.sampled_from(frames.Kind), ranks, ranks | st.just(-1), st.binary()
+)
+fields = {"data": st.binary(), "parts": st.lists(parts, max_size=3)}
+any_frame = st.one_of(
+    st.builds(kind, *[fields.get(name, st.integers(-1, 2**63 - 1)) for name in kind._fields])
+    for kind in wire.FRAME_TYPES
+)
+
+
+@seeded
+@hypothesis.given(st.lists(any_frame, max_size=5), st.integers(1, 60))
+def test_frames_survive_any_cutting(sent, read_size):
+    data, unparsed, received = b"".join(map(wire.pack, sent)), b"", []
     for at in range(0, len(data), read_size):
-        reader.feed(data[at : at + read_size])
-    assert sink.frames == sorted(frames, key=lambda f: any(r.kind == wire.SEGMENTS for r in f[-1]))
+        unparsed += data[at : at + read_size]
+        parsed, used = wire.parse(memoryview(unparsed), GROUP_SIZE)
+        received, unparsed = received + parsed, unparsed[used:]
+    assert [(type(frame), frame) for frame in received] == [(type(frame), frame) for frame in sent]
 
 
 @seeded
-@hypothesis.given(frames, st.integers(0, 8 * wire.HEADER_SIZE - 1))
-def test_any_flipped_bit_or_cut_in_a_header_is_refused_before_allocating(frame, bit):
-    data = bytearray(written([frame]))
-    with pytest.raises(wire.WireError, match="truncated"):
-        wire.parse_header(data[: bit // 8])
+@hypothesis.given(any_frame, st.integers(0, 8 * wire.HEADER_SIZE - 1))
+def test_any_flipped_bit_or_cut_in_a_header_gives_no_frame(frame, bit):
+    data = bytearray(wire.pack(frame))
+    assert wire.parse(memoryview(data[: bit // 8]), GROUP_SIZE) == ([], 0)
     data[bit // 8] ^= 1 << bit % 8
-    sink = Sink()
     with pytest.raises(wire.WireError, match="wire version" if bit // 8 in (4, 5) else "garbled"):
-        link.Reader(sink, 0).feed(data)
-    assert not sink.frames and not sink.allocated
+        wire.parse(memoryview(data), GROUP_SIZE)
 
 
 @seeded
-@hypothesis.given(st.binary(max_size=200))
-def test_arbitrary_bytes_parse_or_raise_wire_error(data):
-    assert check(data) <= 3
+@hypothesis.given(any_frame, st.binary(max_size=200))
+def test_a_good_body_parses_and_any_other_parses_or_raises_wire_error(frame, junk):
+    code = bytes([wire.FRAME_TYPES.index(type(frame))])
+    assert check(code + wire.pack(frame)[wire.HEADER_SIZE :]) == [frame]
+    assert all(type(parsed) is type(frame) for parsed in check(code + junk))

@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import _torch
-from tests.support.launch import ROOT
+from asyncobj._compat import torch_private as _torch
+from tests.support.launch import ROOT, environment
 from tests.support.ranks import GROUP_TIMEOUT, on_ranks
 
 ERRORS = "AsyncObjError ClosedError DeadlineError MismatchError PeerLostError RemoteError"
 FUNCTIONS = """all_gather_object gather_object broadcast_object_list scatter_object_list
-    send_object_list recv_object_list all_gather_single all_gather_coalesced close"""
+    send_object_list recv_object_list all_gather_single all_gather_coalesced close
+    as_completed patch_torch"""
 MEMBERS = {
     asyncobj: f"{ERRORS} {FUNCTIONS} Channel Collector Future aio",
     asyncobj.aio: "wrap",
     asyncobj.Channel: """rank size all_gather gather broadcast scatter all_to_all reduce all_reduce
-        barrier send recv collector pending""",
+        scan barrier send recv recv_any collector share map pending""",
     asyncobj.Collector: "put close",
     asyncobj.Future: "wait value done then add_done_callback set_result set_exception",
 }
@@ -63,7 +64,7 @@ def test_torchs_private_names_are_used_in_one_module():
     users = {
         path.name for path in ROOT.glob("asyncobj/**/*.py") if private.search(path.read_text())
     }
-    assert users == {"_torch.py"}
+    assert users == {"torch_private.py"}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -96,7 +97,15 @@ def test_torchs_storages_loader_and_modes():
     assert _torch.has_context("other", 0)
 
 
+def test_it_imports_without_the_calls_that_only_linux_has():
+    program = "import os, torch, tests.support; del os.register_at_fork; import asyncobj; "
+    program += "assert asyncobj.Channel().all_gather(torch.ones(10**6)).wait()[0].all()"
+    subprocess.run(
+        [sys.executable, "-c", program], env=environment(WITHOUT_LINUX=1), timeout=100, check=True
+    )
+
+
 @on_ranks(1)
 def test_torchs_backends_and_timeout(rank, size):
     assert isinstance(_torch.backends(dist.group.WORLD)["cpu"], dist.ProcessGroupGloo)
-    assert _torch.group_timeout(dist.group.WORLD) == GROUP_TIMEOUT
+    assert _torch.timeout_reader(dist.group.WORLD)() == GROUP_TIMEOUT

@@ -1,1 +1,0 @@
-"""What users call. Checks arguments and holds no protocol logic."""

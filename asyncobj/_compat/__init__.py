@@ -1,0 +1,1 @@
+"""All that depends on the operating system, on the accelerator or on torch's private names."""

@@ -1,0 +1,149 @@
+"""Every call that only some operating systems have, each with a portable way beside it."""
+
+import ctypes
+import mmap
+import os
+import socket
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+# Python offers eventfd on Linux alone, so it stands for the rest of Linux's calls here.
+IS_LINUX = sys.platform == "linux" and hasattr(os, "eventfd")
+
+if IS_LINUX:
+    import fcntl
+    import termios
+
+    # These go through PyDLL, which keeps the GIL. Beside a busy thread it takes 5 ms to get back.
+    _libc = ctypes.PyDLL(None)
+    _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    _libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+
+_HUGE_PAGE = 2 * 2**20
+_MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
+_NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
+
+
+def after_fork(callback: Callable[[], None]) -> None:
+    """Call `callback` in each forked child. Windows has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Advise on fresh memory, whose page faults would otherwise cost several times the copy."""
+    if IS_LINUX and nbytes >= _HUGE_PAGE:
+        lead = address % mmap.PAGESIZE
+        _libc.madvise(address - lead, nbytes + lead, mmap.MADV_HUGEPAGE)
+
+
+def machine_name() -> str:
+    """Return a name that two processes share if they can use each other's local sockets."""
+    if not IS_LINUX:
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot + os.readlink("/proc/self/ns/net")
+
+
+def local_address(name: str) -> str | None:
+    """Return the address of a Unix socket that leaves no file behind, if there is such a thing."""
+    return f"\0{name}" if IS_LINUX else None
+
+
+def unsent_bytes(sock: socket.socket) -> int | None:
+    """Return how much the peer's machine has yet to acknowledge, or None if that is unknown."""
+    if not IS_LINUX:
+        return None
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+
+
+def send(sock: socket.socket, data: bytes | memoryview, descriptor: int | None) -> int:
+    """Send some of `data`, and with it a file descriptor if this is a local socket."""
+    if descriptor is None:
+        return sock.send(data, _NO_SIGNAL)
+    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptor.to_bytes(4, sys.byteorder)
+    return sock.sendmsg([data], [rights], _NO_SIGNAL)
+
+
+def receive_local(sock: socket.socket, into: memoryview) -> tuple[int, list[int | None]]:
+    """Read from a local socket. None stands for a descriptor that this process had no room for."""
+    count, rights, flags, _ = sock.recvmsg_into([into], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    if rights and rights[0][2]:
+        return count, [int.from_bytes(rights[0][2], sys.byteorder)]
+    return count, [None] if flags & socket.MSG_CTRUNC else []
+
+
+def yield_processor() -> None:
+    """Let another process run, in a short wait for shared memory. Only Linux shares any."""
+    os.sched_yield()
+
+
+def create_memory_file() -> int:
+    """Return a file in memory. It has no name, so it ends with the last process that holds it."""
+    if not IS_LINUX:
+        raise OSError("this operating system has no anonymous files")
+    return os.memfd_create("asyncobj")
+
+
+def write_file(descriptor: int, views: Sequence[memoryview], offset: int) -> None:
+    _transfer(os.pwritev, descriptor, views, offset)
+
+
+def read_file(descriptor: int, views: Sequence[memoryview], offset: int) -> None:
+    _transfer(os.preadv, descriptor, views, offset)
+
+
+def _transfer(
+    call: Callable[..., int], descriptor: int, views: Sequence[memoryview], offset: int
+) -> None:
+    left = [view for view in views if len(view)]
+    first = 0
+    while first < len(left):
+        count = call(descriptor, left[first : first + _MAX_VIEWS], offset)
+        if not count:
+            raise OSError("a shared file ended early")
+        offset += count
+        while count and count >= len(left[first]):
+            count -= len(left[first])
+            first += 1
+        if count:
+            left[first] = left[first][count:]
+
+
+class Bell:
+    """Wakes a thread that waits for `fileno` to be readable. Any thread may ring it.
+
+    It closes when the last reference goes, so a late ring cannot hit a reused descriptor.
+    """
+
+    def __init__(self) -> None:
+        if IS_LINUX:
+            self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            return
+        self._reader, self._writer = socket.socketpair()
+        self._descriptor = self._reader.fileno()
+        for end in (self._reader, self._writer):
+            end.setblocking(False)
+            weakref.finalize(self, end.close).atexit = False
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def ring(self) -> None:
+        if IS_LINUX:
+            _libc.eventfd_write(self._descriptor, 1)
+            return
+        try:
+            self._writer.send(b"\0")
+        except BlockingIOError:
+            return  # The socket is full of rings that have yet to be heard.
+
+    def silence(self) -> None:
+        """Forget the rings so far. There must have been one."""
+        if IS_LINUX:
+            os.eventfd_read(self._descriptor)
+        else:
+            self._reader.recv(2**16)

@@ -1,0 +1,81 @@
+"""Keeps an exception for later without keeping the frames that it passed through.
+
+A traceback holds its frames, and they hold the object of the call and often the future itself. So
+what is kept has its traceback as text, and no exception that has been raised is kept at all.
+"""
+
+import copy
+import traceback
+import weakref
+from typing import NoReturn, TypeVar
+
+from asyncobj._runtime.process import logger
+
+E = TypeVar("E", bound=BaseException)
+
+
+class EarlierTraceback(Exception):
+    """Shows where an exception was first raised, as its `__cause__`."""
+
+
+class Failed:
+    """A future's error. The first reader gets the exception itself, and later ones get copies."""
+
+    def __init__(self, error: BaseException, origin: object = None) -> None:
+        self.copy = clone(error)
+        self._unread = [error]
+        self._alarm = None
+        if origin is not None:
+            message = f"{origin} failed and nobody read the error: {summary(error)}"
+            self._alarm = weakref.finalize(self, logger.error, message)
+
+    def mark_read(self) -> None:
+        if self._alarm:
+            self._alarm.detach()
+
+    def take(self) -> BaseException:
+        self.mark_read()
+        try:
+            return self._unread.pop()
+        except IndexError:
+            return clone(self.copy)
+
+    def raise_copy(self, _: object) -> NoReturn:
+        self.mark_read()
+        raise clone(self.copy)
+
+
+def describe(error: BaseException) -> str:
+    """Return a traceback as text, which is also how an error travels to other ranks."""
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__, limit=-20))
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def detach(error: E) -> E:
+    """Replace an exception's traceback, and those of its causes, with text."""
+    where = EarlierTraceback("\n" + describe(error))
+    if cause := error.__cause__:
+        BaseException.__setattr__(cause, "__context__", None)
+        cause.with_traceback(None)
+    # This goes round a frozen dataclass's own `__setattr__`.
+    BaseException.__setattr__(error, "__cause__", cause or where)
+    BaseException.__setattr__(error, "__context__", None)
+    return error.with_traceback(None)
+
+
+def clone(error: BaseException) -> BaseException:
+    """Copy an exception without its traceback. This never raises, since turns depend on it."""
+    try:
+        twin = copy.copy(error)
+        BaseException.__setattr__(twin, "args", error.args)  # Its constructor may reword them.
+    except Exception:  # Its constructor does not take its own `args`, or it is frozen.
+        try:
+            twin = type(error).__new__(type(error), *error.args)
+            twin.__dict__.update(error.__dict__)
+        except Exception:
+            return RuntimeError(summary(error))
+    BaseException.__setattr__(twin, "__cause__", error.__cause__)
+    return twin

@@ -1,0 +1,117 @@
+"""What an engine asks its transport to do. None of it is done while the engine runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.frames import Frame, Parcel
+from asyncobj._protocol.requests import Content, Outcome, Request
+
+Turns = Mapping[int, int]  # A number of collectives for each channel.
+
+
+@dataclass(eq=False)
+class Letter:
+    """A message in a mailbox. A receive that is withdrawn hands its letter back."""
+
+    arrival: int  # Its place among all the messages that have reached this rank.
+    src: int
+    number: int
+    weights_only: bool
+    nbytes: int
+    content: Content | None  # None until the object has come.
+    is_accepted: bool
+    credit_owed: int = 0  # What its sender gets back once it has been received.
+    unpickled: object = None  # The receiving code's own note, so that it unpickles only once.
+
+
+class Transmit(NamedTuple):
+    """Send a frame, connecting first if need be. `peer` may be this rank itself.
+
+    With `confirm`, call `Engine.sent` once the frame is out of this rank's hands, unless the peer
+    is lost first.
+    """
+
+    peer: int
+    frame: Frame | Parcel
+    confirm: bool = False
+
+
+class Connect(NamedTuple):
+    """Make a link, and call `Engine.linked` or `Engine.lose`."""
+
+    peer: int
+
+
+class GiveUp(NamedTuple):
+    """Stop waiting for a link to a rank that others have lost."""
+
+    rank: int
+    loss: Loss
+
+
+class Joined(NamedTuple):
+    """Note each rank's address, so that later links need no store."""
+
+    addresses: list[bytes]
+    machine_count: int
+
+
+class Wake(NamedTuple):
+    """Call `Engine.tick` at this time, in place of any time asked for before."""
+
+    when: float
+
+
+class Announce(NamedTuple):
+    """Publish how many collectives this rank has made."""
+
+    turns: Turns
+
+
+class Survey(NamedTuple):
+    """Read every rank's announcement, and call `Engine.surveyed`."""
+
+
+class Warn(NamedTuple):
+    text: str
+
+
+class Moving(NamedTuple):
+    """The request has gone on from its sizes to its payloads."""
+
+    request: Request
+
+
+class Finish(NamedTuple):
+    """The request has an outcome. Only the first counts.
+
+    With `is_held`, the engine still has a use for the request, and a Release will follow.
+    """
+
+    request: Request
+    outcome: Outcome
+    is_held: bool = False
+    letter: Letter | None = None
+
+
+class Release(NamedTuple):
+    """The engine has let go of the request and of the memory that it lent."""
+
+    request: Request
+
+
+Effect = (
+    Transmit
+    | Connect
+    | GiveUp
+    | Joined
+    | Wake
+    | Announce
+    | Survey
+    | Warn
+    | Moving
+    | Finish
+    | Release
+)

@@ -1,0 +1,131 @@
+"""The frames that engines send to each other.
+
+Every field is an int, except that the last may be bytes or a list of parts.
+"""
+
+import enum
+from typing import NamedTuple
+
+from asyncobj._protocol.requests import Payload
+
+MAX_TEXT = 8000  # Enough for the end of a traceback, which is where the cause is.
+
+
+class Kind(enum.IntEnum):
+    """What a part or a message holds."""
+
+    INLINE = 1  # The data is an encoded object.
+    OFFER = 2  # A payload will follow.
+    STAGED = 3  # A payload will follow once the sender's accelerator has written it.
+    HELD = 4  # A small message will follow; its sender is out of credit.
+    FAILED = 5  # The data says why the sender cannot do its part.
+    DISAGREED = 6  # The sender saw two signatures. In the second round, the data is its own call.
+
+
+class Part(NamedTuple):
+    """One thing that `src` tells `dst`, perhaps by way of other ranks."""
+
+    kind: int
+    src: int
+    dst: int
+    data: bytes = b""
+
+
+class Sizes(NamedTuple):
+    """The parts that cross one edge of the tree. Round 1 follows only after a mismatch."""
+
+    channel: int
+    turn: int
+    round: int
+    signature: int
+    parts: list[Part]
+
+
+class Lost(NamedTuple):
+    """News of a lost rank. The data is JSON: the reason, and each channel's first doomed turn."""
+
+    rank: int
+    data: bytes
+
+
+class Message(NamedTuple):
+    """A send. `number` counts all that the sender has sent to this peer."""
+
+    channel: int
+    tag: int
+    number: int
+    weights_only: int
+    kind: int
+    nbytes: int
+    data: bytes
+
+
+class Accept(NamedTuple):
+    """Asks for a message that was offered or held."""
+
+    number: int
+
+
+class Decline(NamedTuple):
+    """Turns an offered message down. The data says why."""
+
+    number: int
+    data: bytes
+
+
+class Body(NamedTuple):
+    """The object of a held message that has been accepted."""
+
+    number: int
+    data: bytes
+
+
+class Credit(NamedTuple):
+    """Lets the peer send this many more bytes eagerly."""
+
+    nbytes: int
+
+
+class Ask(NamedTuple):
+    """Takes a rank's move in a deal to the dealer."""
+
+    channel: int
+    intent: int
+
+
+class Grant(NamedTuple):
+    """Answers an Ask with an index, or with none to a rank that leaves."""
+
+    channel: int
+    dealt: int
+
+
+class Handover(NamedTuple):
+    """A dealer's last word. The data is JSON: the ranks still in the deal, and any that it lost."""
+
+    channel: int
+    next_index: int
+    data: bytes
+
+
+MAIL = 1  # The channel of every message's parcel, whose `turn` is the message's number.
+
+
+class Parcel(NamedTuple):
+    """A payload with its address. The transport moves it in its own way, so frames may pass it."""
+
+    channel: int
+    turn: int
+    src: int
+    payload: Payload
+
+
+Frame = Sizes | Lost | Message | Accept | Decline | Body | Credit | Ask | Grant | Handover
+
+
+def encode_text(text: str) -> bytes:
+    return text[-MAX_TEXT:].encode(errors="backslashreplace")
+
+
+def decode_text(data: bytes) -> str:
+    return data.decode(errors="replace")

@@ -1,0 +1,111 @@
+"""The sending side of messages.
+
+A small message goes eagerly, for as long as the sender has credit with that peer. Any other is only
+offered, and moves when the receiver accepts it. Offers need no credit, so a receive can always
+reach the message that it wants, whatever else is waiting.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from asyncobj._protocol import agreement
+from asyncobj._protocol.effects import Effect, Finish, Moving, Transmit
+from asyncobj._protocol.frames import (
+    MAIL,
+    Accept,
+    Body,
+    Credit,
+    Decline,
+    Kind,
+    Message,
+    Parcel,
+    decode_text,
+    encode_text,
+)
+from asyncobj._protocol.losses import Losses
+from asyncobj._protocol.requests import Context, Contribution, Encoded, Failure, Request, Send
+
+# What it costs a receiver to keep a message, beyond its bytes.
+MESSAGE_OVERHEAD = 256
+# Enough eager bytes to keep a link busy while credit is on its way back.
+MAX_WINDOW = 2**20
+
+
+def window(context: Context, size: int) -> float:
+    """Return one sender's credit. All senders' together come to an eighth of `max_buffered`."""
+    return min(MAX_WINDOW, context.max_buffered / (8 * size))
+
+
+class _Unsent(NamedTuple):
+    request: Request
+    encoded: Encoded
+
+
+class Outbox:
+    def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
+        self.numbers: Counter[int] = Counter()  # The messages sent so far, by peer.
+        self._rank = rank
+        self._size = size
+        self._effects = effects
+        self._losses = losses
+        self._unsent: dict[tuple[int, int], _Unsent] = {}  # By peer and number.
+        self._spent: Counter[int] = Counter()  # The credit in use, by peer.
+
+    def requests(self) -> list[Request]:
+        return [unsent.request for unsent in self._unsent.values()]
+
+    def start(self, request: Request, action: Send, contribution: Contribution) -> None:
+        peer = action.peer
+        if loss := self._losses.down.get(peer):
+            return self._effects.append(
+                Finish(request, agreement.lost_error(request, {peer: loss}))
+            )
+        encoded: Encoded
+        if isinstance(contribution, Failure):
+            encoded = encode_text(contribution.text)
+            kind, nbytes, data = Kind.FAILED, len(encoded), encoded
+        elif not isinstance(encoded := contribution[peer], bytes):
+            kind, nbytes, data = Kind.OFFER, encoded.nbytes, b""
+        elif self._spend(peer, len(encoded) + MESSAGE_OVERHEAD, request.context):
+            kind, nbytes, data = Kind.INLINE, len(encoded), encoded
+        else:
+            kind, nbytes, data = Kind.HELD, len(encoded), b""
+        number = self.numbers[peer]
+        self.numbers[peer] += 1
+        self._unsent[peer, number] = _Unsent(request, encoded)
+        channel = request.context.number
+        frame = Message(channel, action.tag, number, request.weights_only, kind, nbytes, data)
+        self._effects.append(Transmit(peer, frame, confirm=kind in (Kind.INLINE, Kind.FAILED)))
+
+    def on_accept(self, peer: int, frame: Accept) -> None:
+        request, encoded = self._unsent[peer, frame.number]
+        self._effects.append(Moving(request))
+        if isinstance(encoded, bytes):
+            self._effects.append(Transmit(peer, Body(frame.number, encoded), confirm=True))
+        else:
+            parcel = Parcel(MAIL, frame.number, self._rank, encoded)
+            self._effects.append(Transmit(peer, parcel, confirm=True))
+
+    def on_decline(self, peer: int, frame: Decline) -> None:
+        request = self._unsent.pop((peer, frame.number)).request
+        error = agreement.content_error(request, {peer: Failure(peer, decode_text(frame.data))})
+        self._effects.append(Finish(request, error or {}))
+
+    def on_credit(self, peer: int, frame: Credit) -> None:
+        self._spent[peer] -= frame.nbytes
+
+    def on_sent(self, peer: int, number: int) -> None:
+        if unsent := self._unsent.pop((peer, number), None):
+            self._effects.append(Finish(unsent.request, {}))
+
+    def on_lost(self, peer: int) -> None:
+        for key in [key for key in self._unsent if key[0] == peer]:
+            request = self._unsent.pop(key).request
+            error = agreement.lost_error(request, {peer: self._losses.down[peer]})
+            self._effects.append(Finish(request, error))
+
+    def _spend(self, peer: int, cost: int, context: Context) -> bool:
+        if self._spent[peer] + cost > window(context, self._size):
+            return False
+        self._spent[peer] += cost
+        return True

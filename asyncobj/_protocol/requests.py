@@ -1,0 +1,152 @@
+"""What a rank asks of a transport, and the forms in which objects go in and come out."""
+
+import enum
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from asyncobj._protocol.operations import FORFEIT, Operation
+
+EVERYONE = -1  # The destination of an object that goes to every rank.
+ANY_SIGNATURE = 0  # A forfeit's signature.
+NO_INDEX = -1
+MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
+DEFAULT_MAX_BUFFERED = 2**30
+
+
+def digest(*values: object) -> int:
+    """Return a 63-bit hash that is the same in every process, unlike Python's own."""
+    hashed = hashlib.blake2b(ascii(values).encode(), digest_size=8)
+    return int.from_bytes(hashed.digest(), "little") >> 1
+
+
+@dataclass(eq=False)
+class Context:
+    """A channel as the protocols see it, with this rank's limits on what arrives there.
+
+    A collective can open a channel of its own, as a collector's does. Such a channel's `number`
+    depends on the turn, so the engine writes it, once, when it starts that collective.
+    """
+
+    name: str
+    number: int
+    max_bytes: float
+    max_buffered: float
+    buffers_large: bool = False  # Whether large messages too are taken before their receive.
+
+
+class Collective(NamedTuple):
+    operation: Operation
+    root: int = 0
+    keeps_own: bool = True  # Whether this rank wants a copy of what it sends to everyone.
+    opens: Context | None = None
+    length: int | None = None  # The number of items to share out, on which ranks must agree.
+
+
+class Send(NamedTuple):
+    peer: int
+    tag: int = 0
+
+
+class Receive(NamedTuple):
+    """Takes a message from one of `peers`, or from any rank if that is None.
+
+    With nothing to deliver, it fails once one of `peers` is lost, or else once all other ranks are.
+    """
+
+    peers: frozenset[int] | None
+    tag: int = 0
+
+
+class Intent(enum.IntEnum):
+    TAKE = 1  # The rank wants the next index.
+    LEAVE = 2  # It wants no more, and the others go on.
+    STOP = 3  # It wants no more, and nobody else is to get any.
+
+
+class Draw(NamedTuple):
+    """A rank's move in a deal. Its outcome is an index, or NO_INDEX."""
+
+    intent: Intent
+
+
+Action = Collective | Send | Receive | Draw
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    action: Action
+    context: Context
+    name: str  # The function that the user called.
+    site: tuple[str, int]  # The file and line of that call.
+    started: float
+    timeout: float
+    weights_only: bool
+
+    @property
+    def call_site(self) -> str:
+        return f"{self.site[0]}:{self.site[1]}"
+
+    def __str__(self) -> str:
+        channel = f" on channel {self.context.name!r}" if self.context.name else ""
+        return f"{self.name}{channel} at {self.call_site}"
+
+
+class Payload(Protocol):
+    """A large encoded object. The protocols only pass it on."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether an accelerator has yet to write some of it."""
+
+
+class Failure(NamedTuple):
+    """Stands for an object that `rank` could not send or pass on."""
+
+    rank: int
+    text: str
+
+
+class Refusal(NamedTuple):
+    """Stands for an object that this rank could not take, for its size or for lack of memory."""
+
+    nbytes: int
+    out_of_memory: bool = False
+
+
+Encoded = bytes | Payload
+Contribution = Mapping[int, Encoded] | Failure  # What a rank sends, by destination.
+Content = Encoded | Failure | Refusal  # What came from one source.
+Outcome = Mapping[int, Content] | int | Exception  # What came by source, an index, or an error.
+
+
+def inline_limit(action: Action, size: int) -> int:
+    """Return the most bytes that an object may have and still travel inside a frame."""
+    if isinstance(action, Send):
+        return 257 * 1024  # This admits 256 KiB of data with its pickle.
+    # An inner rank of the tree handles every rank's object, so the limit falls as the group grows.
+    return max(2 * 1024, 512 * 1024 // max(size, 4))
+
+
+def describe_terms(action: Collective, weights_only: bool) -> str:
+    """Spell out all that the ranks of a collective must agree on."""
+    terms = [f"root={action.root}"] if action.operation.has_root else []
+    if action.length is not None:
+        terms.append(f"{action.length} items")
+    if weights_only:
+        terms.append("weights_only=True")
+    return f"{action.operation.name}({', '.join(terms)})"
+
+
+def signature(action: Collective, weights_only: bool) -> int:
+    if action.operation is FORFEIT:
+        return ANY_SIGNATURE
+    return _hash_terms(action.operation.name, action.root, action.length, weights_only)
+
+
+_hash_terms = functools.lru_cache(maxsize=1024)(digest)

@@ -1,0 +1,109 @@
+"""The one thread that owns every engine and socket of the process. It runs while it has users.
+
+Other threads only queue events for it. So Ctrl-C cannot leave its state half changed, and a call's
+place in the queue is its place in the order.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from asyncobj._compat.system import Bell
+from asyncobj._runtime.process import logger
+
+Event = Callable[[], object]
+
+_NAME = "asyncobj-io"
+
+
+class User(Protocol):
+    def crash(self, error: BaseException | None) -> None:
+        """An event has raised, so the calls that wait on this thread must not be left hanging."""
+
+
+class IoThread:
+    """Only `post` and `join` are for other threads."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self) -> None:
+        self.users: set[User] = set()
+        self.unflushed: dict[Event, None] = {}  # What to call once the current events are handled.
+        self._inbox: deque[Event] = deque()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._bell: Bell | None = None
+        self._running = threading.Lock()
+
+    def post(self, event: Event) -> None:
+        self._inbox.append(event)
+        if bell := self._bell:
+            bell.ring()
+        else:
+            threading.Thread(target=self._run, name=_NAME, daemon=True).start()
+
+    def join(self, timeout: float) -> None:
+        """Wait for the thread to end, if it has no users left."""
+        for thread in threading.enumerate():
+            if thread.name == _NAME and thread.is_alive() and not self.users:
+                thread.join(timeout)
+
+    def run(self, event: Callable[..., object], *args: object) -> None:
+        """Handle an event and then all that follows from it, so that a burst shares its writes."""
+        event(*args)
+        while self.unflushed:
+            flush = next(iter(self.unflushed))
+            del self.unflushed[flush]
+            flush()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = self.loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def leave(self, user: User) -> None:
+        self.users.discard(user)
+        self.post(lambda: None)
+
+    def _run(self) -> None:
+        # A post that finds no bell starts a thread, which gives way if this one still has the lock.
+        # So this one must look at the inbox again after releasing it.
+        while self._inbox and self._running.acquire(blocking=False):
+            try:
+                self._serve()
+            finally:
+                self._bell = None
+                self._running.release()
+
+    def _serve(self) -> None:
+        self.loop = asyncio.SelectorEventLoop()
+        self.loop.set_debug(False)
+        self.loop.set_exception_handler(self._on_crash)
+        self._bell = bell = Bell()
+        self.loop.add_reader(bell.fileno(), self.run, self._drain, bell)
+        bell.ring()
+        self.loop.run_forever()
+        self.loop.close()
+
+    def _drain(self, bell: Bell) -> None:
+        bell.silence()
+        try:
+            for _ in range(len(self._inbox)):
+                self._inbox.popleft()()
+        except BaseException:
+            bell.ring()  # The events after the one that raised are still to be handled.
+            raise
+        if not self.users:
+            self._bell = None
+            self.loop.stop()
+
+    def _on_crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        logger.error("%s", context["message"], exc_info=context.get("exception"))
+        for user in list(self.users):
+            user.crash(context.get("exception"))
+
+
+def is_io_thread() -> bool:
+    return threading.current_thread().name == _NAME

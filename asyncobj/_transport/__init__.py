@@ -1,0 +1,1 @@
+"""What carries a call to the other ranks: private links (`host`) or the backend (`group`)."""

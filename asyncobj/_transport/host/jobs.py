@@ -1,0 +1,55 @@
+"""What this process knows of its job's other processes, whichever group it learned that in.
+
+A job lasts from `init_process_group` to the next. A subgroup's first call can then reach its
+members without the store, and knows of the deaths that other groups have seen.
+"""
+
+import os
+import weakref
+
+import torch.distributed as dist
+
+from asyncobj._protocol.agreement import Loss
+from asyncobj._runtime.process import shared
+
+
+class Job:
+    def __init__(self, world: dist.ProcessGroup | None) -> None:
+        self.token = os.urandom(16).hex()
+        self.cards: dict[int, bytes] = {}  # By global rank.
+        self.deaths: dict[int, Loss] = {}  # By global rank.
+        self.world = None if world is None else weakref.ref(world)
+
+    def is_replaced(self) -> bool:
+        """Return whether the default group has been made anew since this job began."""
+        return self.world is not None and _latest_job() is not self
+
+
+class _Jobs:
+    def __init__(self) -> None:
+        self.latest = Job(None)
+        self.by_world: weakref.WeakKeyDictionary[object, Job] = weakref.WeakKeyDictionary()
+
+
+def job_of(group: dist.ProcessGroup | None) -> Job:
+    """Return the job of a group. One that is outside the default world is a job of its own."""
+    return _latest_job() if is_registered(group) else Job(None)
+
+
+def is_registered(group: dist.ProcessGroup | None) -> bool:
+    """Return whether `group` belongs to the default world, and so has global ranks."""
+    if group is None:
+        return False
+    try:
+        dist.get_global_rank(group, 0)
+    except ValueError:
+        return False
+    return True
+
+
+def _latest_job() -> Job:
+    """Return the job of the default group last seen, which stays when that is destroyed too."""
+    jobs = shared(_Jobs)
+    if (world := dist.group.WORLD) is not None:
+        jobs.latest = jobs.by_world.get(world) or jobs.by_world.setdefault(world, Job(world))
+    return jobs.latest

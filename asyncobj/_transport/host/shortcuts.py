@@ -1,0 +1,275 @@
+"""Lets a small blocking call run on its caller's thread, through the board or a slot.
+
+The calling thread changes nothing of the engine's. Before each step it leaves a note on its Work,
+so that if it is interrupted or gives up, the I/O thread can tell how far it got and go on from
+there. The I/O thread in turn catches up with the shared memory before it lets the engine see any
+event.
+"""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
+from typing import NamedTuple, cast
+
+from asyncobj._compat import system
+from asyncobj._protocol import agreement, link_frames
+from asyncobj._protocol.effects import Letter
+from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.requests import (
+    Collective,
+    Contribution,
+    Failure,
+    Receive,
+    Send,
+    digest,
+    signature,
+)
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+from asyncobj._transport.host import board, slot
+from asyncobj._transport.host.link import Link
+from asyncobj._transport.host.shared_files import SharedFile
+from asyncobj._transport.work import Work
+
+_CHANNEL = digest("")  # The board serves the channel of the torch-style calls.
+_RECEIVE_SPIN = 0.001
+
+
+class _Entry(NamedTuple):
+    """The note of a collective that may be on the board."""
+
+    turn: int
+    signature: int
+    contribution: Contribution
+
+
+class _Sending(NamedTuple):
+    slot: slot.Slot
+    serial: int
+
+
+class _Taking(NamedTuple):
+    slot: slot.Slot
+    note: slot.Note
+    claimant: int
+    letter: Letter
+
+
+class Shortcuts:
+    def __init__(
+        self, engine: Engine, rank: int, size: int, link_to: Callable[[int], Link | None]
+    ) -> None:
+        self.holders: set[Work] = set()  # While a call is here, no other may start.
+        self.withdrawing: set[Work] = set()  # These may be about to put a message back.
+        self._engine = engine
+        self._rank, self._size = rank, size
+        self._link_to = link_to
+        self._board: board.Board | None = None
+        self._next_turn = 0  # The turn after the last that this rank has ended on the board.
+        self._stuck: _Entry | None = None
+        self._outgoing: dict[int, slot.Slot | None] = {}
+        self._incoming: dict[int, slot.Slot] = {}
+        self._claimants = itertools.count(1)
+
+    # These run on the calling thread.
+
+    def attempt(self, work: Work, contribution: Contribution, pending: Sized) -> bool:
+        """Return whether the call has been made. If not, the caller posts it as usual."""
+        if work.launched or isinstance(contribution, Failure) or work.trace:
+            return False
+        self.holders.add(work)
+        if len(pending) + len(self.holders) > 2 or self.withdrawing or self._engine.has_trouble():
+            self.holders.discard(work)
+            return False
+        action = work.request.action
+        if not all(type(encoded) is bytes for encoded in contribution.values()):
+            return False
+        objects = cast(Mapping[int, bytes], contribution)
+        if isinstance(action, Collective):
+            is_made = self._meet(work, action, objects)
+        elif isinstance(action, Send):
+            is_made = self._send(work, action, objects[action.peer])
+        else:
+            is_made = isinstance(action, Receive) and self._receive(work, action)
+        if is_made:
+            work.is_started = True
+            self.holders.discard(work)
+        return is_made
+
+    def _meet(self, work: Work, action: Collective, objects: Mapping[int, bytes]) -> bool:
+        request, shared_board = work.request, self._board
+        turn = max(self._engine.collectives.made[_CHANNEL], self._next_turn)
+        if not shared_board or request.context.number != _CHANNEL or not shared_board.is_open(turn):
+            return False
+        terms = signature(action, request.weights_only)
+        if (body := board.encode(terms, objects)) is None:
+            return False
+        work.launched.append(_Entry(turn, terms, objects))
+        shared_board.write(turn, body)
+        contents = shared_board.collect(turn, terms, board.SPIN_PER_RANK * self._size)
+        if contents is None:
+            return False
+        if shared_board.has_stuck(turn):
+            shared(IoThread).post(partial(self.spread, link_frames.Poke(is_for_all=True), None))
+        self._next_turn = turn + 1
+        work.finish(contents)
+        return True
+
+    def _send(self, work: Work, action: Send, data: bytes) -> bool:
+        request, outgoing = work.request, self._outgoing.get(action.peer)
+        if not outgoing or len(data) > slot.MAX_BYTES or not outgoing.is_free:
+            return False
+        sending = _Sending(outgoing, outgoing.written + 1)
+        work.launched.append(sending)
+        after = self._engine.outbox.numbers[action.peer]
+        outgoing.write(sending.serial, after, request.context.number, request.weights_only, data)
+        if outgoing.wants_poke:
+            shared(IoThread).post(partial(self._poke, action.peer))
+        work.finish({})
+        return True
+
+    def _receive(self, work: Work, action: Receive) -> bool:
+        request, mailbox = work.request, self._engine.mailbox
+        if not action.peers or not (incoming := self._incoming.get(src := min(action.peers))):
+            return False
+        give_up_at = time.monotonic() + min(_RECEIVE_SPIN, request.timeout)
+        while (note := incoming.peek()) is None:
+            if not mailbox.is_empty() or time.monotonic() >= give_up_at:
+                return False
+            system.yield_processor()
+        is_next = note.after == mailbox.numbers[src] and mailbox.is_empty()
+        if not is_next or note.channel != request.context.number:
+            return False
+        letter = Letter(-1, src, -1, note.weights_only, len(note.data), note.data, True)
+        taking = _Taking(incoming, note, next(self._claimants), letter)
+        work.launched.append(taking)
+        if not incoming.claim(note, taking.claimant):
+            return False
+        work.letter = letter
+        error = agreement.message_error(request, src, note.data, note.weights_only)
+        work.finish(error or {src: note.data})
+        return True
+
+    # The rest runs on the I/O thread.
+
+    def take_over(self, work: Work, contribution: Contribution) -> Contribution | None:
+        """A call is about to start. Return what the engine is to send, or None if it is done."""
+        note = work.launched.pop() if work.launched else None
+        action, channel = work.request.action, work.request.context.number
+        if isinstance(note, _Entry) and self._board:
+            self._stuck, self._next_turn = note, note.turn
+            self._board.mark_stuck(note.turn)
+            contribution = note.contribution
+        self._engine.collectives.skip_to(_CHANNEL, self._next_turn)
+        if isinstance(action, Collective) and channel == _CHANNEL and self._board and not note:
+            self._board.decline(self._engine.collectives.made[_CHANNEL])
+        if isinstance(note, _Entry):
+            # It may have been interrupted before it wrote, and the others may be waiting for that.
+            self._write_again(note)
+        if isinstance(action, Send) and work.is_blocking:
+            self._offer_slot(action.peer)
+            if isinstance(note, _Sending) and note.slot.written >= note.serial:
+                self._poke(action.peer)
+                return None
+        if isinstance(action, Receive):
+            self._ask_for_pokes(True)
+        return contribution
+
+    def letter_of(self, work: Work) -> Letter | None:
+        """Return the message that a receive which is being withdrawn has claimed from a slot."""
+        self.holders.discard(work)
+        note = work.launched.pop() if work.launched else None
+        if isinstance(note, _Taking) and note.slot.claim(note.note, note.claimant):
+            return note.letter
+        return None
+
+    def catch_up(self) -> None:
+        if self._board:
+            self._catch_up_with_board(self._board)
+        if self._incoming:
+            notes = [(note, src) for src, s in self._incoming.items() if (note := s.peek())]
+            mailbox = self._engine.mailbox
+            for note, src in sorted(notes, key=lambda pair: pair[0].written_at):
+                if note.after <= mailbox.numbers[src] and self._incoming[src].claim(note, 0):
+                    mailbox.on_note(src, note.channel, note.weights_only, note.data)
+
+    def tidy(self) -> None:
+        """Calls have ended, so this rank may need less of the others."""
+        if self._stuck and self._board:
+            self._catch_up_with_board(self._board)
+        if self._incoming and self._engine.mailbox.is_empty():
+            self._ask_for_pokes(False)
+
+    def on_joined(self, machine_count: int) -> None:
+        if self._rank == 0 and machine_count == 1 and 1 < self._size <= board.MAX_RANKS:
+            self.on_frame(
+                self._rank, link_frames.BoardFile(), _new_file(board.file_bytes(self._size))
+            )
+
+    def on_frame(
+        self, peer: int, frame: link_frames.ShortcutFrame, file: SharedFile | None
+    ) -> None:
+        # A rank that cannot map the memory never says that it has, and so nobody uses it.
+        with contextlib.suppress(OSError):
+            if isinstance(frame, link_frames.BoardFile) and file:
+                self._board = board.Board(file.descriptor, self._rank, self._size)
+                self.spread(frame, peer, file)
+            elif isinstance(frame, link_frames.SlotFile) and file:
+                self._incoming[peer] = incoming = slot.Slot(file.descriptor)
+                incoming.ask_for_poke(not self._engine.mailbox.is_empty())
+                incoming.open()
+            elif isinstance(frame, link_frames.Poke) and frame.is_for_all:
+                self.spread(frame, peer)
+
+    def spread(
+        self, frame: link_frames.ShortcutFrame, sender: int | None, file: SharedFile | None = None
+    ) -> None:
+        for peer in self._engine.collectives.tree.neighbours:
+            if peer != sender and (link := self._link_to(peer)):
+                link.send(frame, file=file)
+
+    def _catch_up_with_board(self, shared_board: board.Board) -> None:
+        collectives, next_turn = self._engine.collectives, self._next_turn
+        if not self.holders:  # A holder may yet hand its turn to the engine.
+            collectives.skip_to(_CHANNEL, next_turn)
+        if stuck := self._stuck:
+            if (contents := shared_board.collect(stuck.turn, stuck.signature)) is not None:
+                collectives.settle(_CHANNEL, stuck.turn, contents)
+            if (_CHANNEL, stuck.turn) not in collectives.calls:
+                self._stuck = None
+                shared_board.mark_stuck(None)
+
+    def _write_again(self, entry: _Entry) -> None:
+        body = board.encode(entry.signature, cast(Mapping[int, bytes], entry.contribution))
+        assert self._board and body
+        self._board.write(entry.turn, body)
+        if self._board.collect(entry.turn, entry.signature) is not None:
+            self.spread(link_frames.Poke(is_for_all=True), None)
+
+    def _offer_slot(self, peer: int) -> None:
+        if peer not in self._outgoing and peer != self._rank and (link := self._link_to(peer)):
+            self._outgoing[peer] = None
+            with contextlib.suppress(OSError):
+                if file := _new_file(slot.FILE_BYTES):
+                    self._outgoing[peer] = slot.Slot(file.descriptor)
+                    link.send(link_frames.SlotFile(), file=file)
+
+    def _poke(self, peer: int) -> None:
+        if link := self._link_to(peer):
+            link.send(link_frames.Poke(is_for_all=False))
+
+    def _ask_for_pokes(self, is_wanted: bool) -> None:
+        for incoming in self._incoming.values():
+            incoming.ask_for_poke(is_wanted)
+
+
+def _new_file(nbytes: int) -> SharedFile | None:
+    try:
+        file = SharedFile(system.create_memory_file())
+        os.ftruncate(file.descriptor, nbytes)
+    except OSError:
+        return None
+    return file

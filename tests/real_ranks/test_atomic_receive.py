@@ -1,0 +1,146 @@
+"""However a receive is cancelled or timed out, its message comes once, in order, unpickled once."""
+
+import asyncio
+import contextlib
+import random
+import threading
+import time
+
+import pytest
+import torch
+
+import asyncobj
+from asyncobj import Channel, ClosedError, DeadlineError
+from tests.support.ranks import eventually, on_ranks, post, until
+
+both_transports = pytest.mark.parametrize("transport", ["host", "group"])
+
+
+class Slow:
+    loads = 0
+
+    def __init__(self, number, seconds=0.0):
+        self.number, self.seconds = number, seconds
+
+    def __setstate__(self, state):
+        Slow.loads += 1
+        time.sleep(state["seconds"])
+        self.__dict__.update(state)
+
+
+@both_transports
+@on_ranks(2)
+async def test_polling_delivers_what_takes_longer_than_a_poll_to_unpickle(rank, size, transport):
+    channel, Slow.loads = Channel(transport=transport), 0
+    if rank == 1:
+        return await channel.send([Slow(0, 0.3), *torch.ones(60_000, 2)], 0)
+    received, most_threads = None, 0
+    while received is None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            received = await asyncio.wait_for(channel.recv(1), 0.01)
+        most_threads = max(most_threads, threading.active_count())
+    assert (len(received), Slow.loads) == (60_001, 1) and most_threads < 12
+
+
+async def cancelled_after(seconds, awaitable):
+    """Cancel the awaiting task itself, as `asyncio.timeout` does."""
+
+    async def direct():
+        return await awaitable
+
+    task = asyncio.ensure_future(direct())
+    await asyncio.sleep(0)
+    asyncio.get_running_loop().call_later(seconds, task.cancel)
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise asyncio.TimeoutError from None
+
+
+async def waited_with(seconds, wrapped):
+    await asyncio.wait([wrapped], timeout=seconds)
+    if wrapped.cancel():
+        raise asyncio.TimeoutError
+    return wrapped.result()
+
+
+WAYS = [
+    lambda channel, limit: cancelled_after(limit, channel.recv(1)),
+    lambda channel, limit: cancelled_after(limit, asyncobj.aio.wrap(channel.recv(1))),
+    lambda channel, limit: asyncio.wait_for(asyncobj.aio.wrap(channel.recv(1)), limit),
+    lambda channel, limit: waited_with(limit, asyncobj.aio.wrap(channel.recv(1))),
+    lambda channel, limit: channel.recv(1, timeout=limit),
+]
+
+
+@both_transports
+@on_ranks(2)
+async def test_2000_messages_under_seeded_cancellations(rank, size, transport):
+    channel, Slow.loads, seeded = Channel(transport=transport), 0, random.Random(0)
+    if rank == 1:
+        for number in range(2000):
+            await channel.send(Slow(number) if number % 2 else number, 0)
+        return
+    received = []
+    while len(received) < 2000:
+        with contextlib.suppress(asyncio.TimeoutError, DeadlineError):
+            received.append(await seeded.choice(WAYS)(channel, seeded.random() * 5e-4))
+    assert [getattr(item, "number", item) for item in received] == list(range(2000))
+    assert Slow.loads == 1000
+
+
+@on_ranks(1)
+async def test_a_receive_that_has_been_seen_done_stays_done(rank, size):
+    channel = Channel()
+    future = channel.recv(0)
+    task = asyncio.ensure_future(future)
+    await asyncio.sleep(0)
+    channel.send("first", 0), channel.send("second", 0)
+    eventually(future.done)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert [future.wait(), *torch.futures.wait_all([future])] == ["first", "first"]
+    assert await channel.recv(0) == "second"
+
+
+@on_ranks(1)
+async def test_a_withdrawn_receive_has_failed_for_torch_too(rank, size):
+    channel = Channel()
+    wrapped = asyncobj.aio.wrap(future := channel.recv(0))
+    channel.send("only", 0).wait()
+    eventually(lambda: not channel.pending())
+    wrapped.cancel()
+    with pytest.raises(ClosedError):
+        torch.futures.wait_all([future])
+    assert await channel.recv(0) == "only"
+
+
+@on_ranks(2)
+def test_a_timeout_of_zero_drains_messages_of_any_size(rank, size):
+    channel = Channel()
+    if rank == 1:
+        sends = [channel.send(torch.full((2**22,), float(i)), 0) for i in range(10)]
+        channel.send("all offered", 0, tag=1)
+        return torch.futures.wait_all(sends)
+    channel.recv(1, tag=1).wait()
+    assert [channel.recv(1, timeout=0).wait()[-1] for _ in range(10)] == list(range(10))
+    with pytest.raises(DeadlineError):
+        channel.recv(1, timeout=0).wait()
+
+
+@on_ranks(2, machines="0")
+def test_blocking_and_asynchronous_messages_keep_one_order(rank, size):
+    seeded, own = random.Random(0), random.Random(rank + 1)
+    for number in range(1500):
+        src, nbytes = seeded.randrange(2), seeded.choice([1, 1, 1, 20_000, 300_000])
+        message, out = [(number, bytes(nbytes))], [None]
+        is_async = own.random() < 0.2
+        if own.random() < 0.02:
+            time.sleep(0.002)  # This is long enough for the other rank to stop spinning.
+        if rank == src:
+            asyncobj.send_object_list(message, 1 - rank, async_op=is_async)
+        else:
+            future = asyncobj.recv_object_list(out, src if number % 7 else None, async_op=is_async)
+            assert (future.wait() if is_async else future) == src and out == message
+    post(f"done {rank}"), until(f"done {1 - rank}")

@@ -1,0 +1,195 @@
+"""What needs the simulated device's switches and counters: faults, odd Works, and costs."""
+
+import asyncio
+import contextlib
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import asyncobj
+from asyncobj import Channel, RemoteError
+from asyncobj._transport.group.wires import CollectiveWires
+from tests.support.accelerators import accelerator, keep_busy, simulator, stream_held
+from tests.support.objects import assert_same, sample
+from tests.support.ranks import MIXED_SIM, SIM, SIMULATED, on_ranks, post, until, use_device
+
+pytestmark = SIMULATED
+on_sim = pytest.mark.parametrize("backend", [SIM])
+on_mixed = pytest.mark.parametrize("backend", [MIXED_SIM])
+kinds_of_work = pytest.mark.parametrize(
+    "switches",
+    [[], ["unknown_op_type"], ["null_future"], ["unknown_op_type", "null_future"]],
+    ids=lambda switches: "+".join(switches) or "plain",
+)
+
+
+@on_ranks(2, fresh=True)
+def test_a_plugin_imported_after_the_first_call(rank, size):
+    channel = Channel()
+    channel.all_gather(torch.ones(3)).wait()
+    simulator()
+    tensor = torch.zeros(10**5, device="sim")
+    keep_busy(0.3)
+    result = channel.all_gather(tensor.fill_(rank + 1)).wait()
+    assert [(t.device.type, set(t.tolist())) for t in result] == [("sim", {1}), ("sim", {2})]
+
+
+@on_sim
+@kinds_of_work
+@on_ranks(2)
+async def test_wrap_ends_when_the_work_has_run(rank, size, backend, switches):
+    tensor = torch.ones(2, device=use_device(backend))
+    dist.all_reduce(tensor)
+    with simulator().switched_on(*switches):
+        with stream_held():
+            work = dist.all_reduce(tensor, async_op=True)
+            wrapped = [asyncobj.aio.wrap(work) for _ in range(100)]
+            done, _ = await asyncio.wait(wrapped, timeout=0.2)
+            assert not done and threading.active_count() < 30
+        value, *_ = await asyncio.gather(*wrapped)
+    assert work.is_completed() and tensor.tolist() == [4, 4]
+    assert_same(value, None if "null_future" in switches else [tensor])
+
+
+@on_sim
+@on_ranks(2)
+async def test_a_work_that_has_far_to_go_holds_up_no_other(rank, size, backend):
+    device = use_device(backend)
+    message, tensor = torch.ones(2, device=device), torch.ones(2, device=device)
+    exchange = dist.irecv if rank else dist.isend
+    exchange(message, 1 - rank).wait()
+    if rank:
+        with simulator().switched_on("unknown_op_type"):
+            waiting = asyncobj.aio.wrap(dist.irecv(message, 0))
+    for _ in range(70):  # This goes round the pool of streams twice.
+        await asyncobj.aio.wrap(dist.all_reduce(tensor, async_op=True))
+    await (waiting if rank else asyncobj.aio.wrap(dist.isend(message, 1)))
+
+
+@on_mixed
+@pytest.mark.parametrize("operation", ["all_reduce", "barrier", "message"])
+@on_ranks(2)
+async def test_wrap_of_a_cpu_work_uses_no_stream(rank, size, backend, operation):
+    torch.ones(1, device=use_device(backend))
+    gloo, tensors = dist.group.WORLD._get_backend(torch.device("cpu")), [torch.ones(2)]
+    launch = {
+        "all_reduce": lambda: gloo.allreduce(tensors),
+        "barrier": gloo.barrier,
+        "message": lambda: (gloo.recv if rank else gloo.send)(tensors, 1 - rank, 0),
+    }
+    with stream_held(), simulator().counting() as counts:
+        if rank:
+            until("wrapped")
+        wrapped = asyncobj.aio.wrap(launch[operation]())
+        post("wrapped")
+        await wrapped
+    assert not counts
+
+
+class FailedWork(dist.Work):
+    def get_future(self):
+        future = torch.futures.Future()
+        future.set_exception(KeyError("failed"))
+        return future
+
+    def wait(self, timeout=None):
+        raise KeyError("failed")
+
+
+@on_sim
+@on_ranks(1)
+async def test_wrap_of_a_work_that_has_already_failed(rank, size, backend):
+    torch.ones(1, device=use_device(backend))
+    wrapped = asyncobj.aio.wrap(FailedWork())
+    with pytest.raises(KeyError, match="failed"):
+        await wrapped
+
+
+@pytest.mark.parametrize("backend", [SIM, MIXED_SIM])
+@kinds_of_work
+@on_ranks(2)
+def test_the_group_transport_follows_any_work(rank, size, backend, switches):
+    device = use_device(backend)
+    channel = Channel(transport="group")
+    objs = [sample(src, 300_000, device) for src in range(size)]
+    with simulator().switched_on(*switches):
+        assert_same(channel.all_gather(objs[rank]).wait(), objs)
+        future = channel.recv(0) if rank else channel.send(objs[0], 1)
+        assert_same(future.wait(), objs[0] if rank else None)
+
+
+@on_sim
+@kinds_of_work
+@on_ranks(2)
+async def test_a_failed_work_fails_its_future(rank, size, backend, switches):
+    device = use_device(backend)
+    channel, tensor = Channel(transport="group"), torch.ones(2, device=device)
+    move = CollectiveWires.move
+
+    def move_and_fail(*args):
+        with simulator().switched_on("failing_works"):
+            return move(*args)
+
+    with simulator().switched_on(*switches):
+        with simulator().switched_on("failing_works"):
+            futures = [
+                asyncobj.aio.wrap(dist.all_reduce(tensor, async_op=True)),
+                asyncobj.all_gather_single(tensor.new_zeros(4), tensor, async_op=True),
+            ]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(CollectiveWires, "move", move_and_fail)
+            futures.append(channel.all_gather(tensor))
+        for future in futures:
+            with pytest.raises(RuntimeError, match="the sim Work has failed"):
+                await future
+    assert channel.pending() == []
+
+
+@on_sim
+@pytest.mark.parametrize("fault", ["failing_copies", "failing_events"])
+@pytest.mark.parametrize("length", [10, 10**6])
+@on_ranks(3)
+def test_a_failed_staging_copy_fails_that_call_on_all(rank, size, backend, fault, length):
+    channel, tensor = Channel(), torch.ones(length, device=use_device(backend))
+    calls = [lambda: channel.all_gather(tensor), lambda: channel.broadcast(tensor, 1)]
+    if rank:
+        calls.append(lambda: channel.send(tensor, 2) if rank == 1 else channel.recv(1))
+    for call in calls:
+        with (
+            simulator().switched_on(fault) if rank == 1 else contextlib.nullcontext(),
+            pytest.raises(RuntimeError if rank == 1 else RemoteError, match="the sim") as caught,
+        ):
+            call().wait()
+        assert rank == 1 or caught.value.ranks == [1]
+    assert_same(channel.all_gather(tensor).wait(), [tensor] * size)
+
+
+@on_sim
+@pytest.mark.parametrize("weights_only", [False, True])
+@on_ranks(2)
+def test_many_small_tensors_share_one_copy_each_way(rank, size, backend, weights_only):
+    device = use_device(backend)
+    channel = Channel(weights_only=weights_only)
+    dtypes = [torch.uint8, torch.float64, torch.bfloat16]
+    obj = [torch.full((1 + i % 7,), i, dtype=dtypes[i % 3], device=device) for i in range(200)]
+    accelerator().synchronize()
+    with simulator().counting() as counts:
+        result = (channel.recv(0) if rank else channel.send(obj, 1)).wait()
+    moved = [counts[name] for name in ("pinned_allocations", "copies_to_host", "copies_to_device")]
+    assert moved == ([0, 0, 1] if rank else [1, 1, 0])
+    if rank:
+        assert_same(result, obj)
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in result)
+
+
+@on_mixed
+@on_ranks(2)
+def test_a_mixed_group_uses_the_device_only_when_asked(rank, size, backend):
+    device = use_device(backend)
+    channel, large = Channel(transport="group"), torch.ones(10**5, device=device)
+    for obj, where, launches in [(1, None, 0), (1, device, 1), (large if rank else 1, None, 1)]:
+        with simulator().counting() as counts:
+            asyncobj.broadcast_object_list([obj], 1, channel, device=where)
+        assert counts["launches"] == launches

@@ -1,0 +1,130 @@
+"""scan, and torch's ReduceOp over nested objects."""
+
+import collections
+import math
+import operator
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed import ReduceOp
+
+from asyncobj import Channel
+from tests.support.ranks import on_ranks
+
+both_transports = pytest.mark.parametrize("transport", ["host", "group"])
+Pair = collections.namedtuple("Pair", "hits total")
+PLAIN = {
+    "SUM": sum,
+    "AVG": lambda values: sum(values) / len(values),
+    "PRODUCT": math.prod,
+    "MIN": min,
+    "MAX": max,
+}
+
+
+def metrics(up, down):
+    return {
+        "loss": up,
+        "hits": torch.tensor([up, down], dtype=torch.float64),
+        "nested": [np.array([[down], [up]]), (down, Pair(np.float64(up), {}))],
+    }
+
+
+def assert_metrics(actual, up, down):
+    assert actual.keys() == {"loss", "hits", "nested"} and type(actual["nested"]) is list
+    array, (number, pair) = actual["nested"]
+    assert type(actual["nested"][1]) is tuple and type(pair) is Pair
+    assert (actual["loss"], number, pair) == (up, down, (up, {}))
+    assert isinstance(array, np.ndarray) and array.tolist() == [[down], [up]]
+    assert isinstance(actual["hits"], torch.Tensor) and actual["hits"].tolist() == [up, down]
+
+
+@both_transports
+@pytest.mark.parametrize("nbytes", [1, 300_000])
+@on_ranks(1, 3)
+def test_scan_folds_in_rank_order(rank, size, transport, nbytes):
+    channel, words = Channel(transport=transport), [letter * nbytes for letter in "abc"]
+    assert channel.scan(words[rank]).wait() == "".join(words[: rank + 1])
+    nested = channel.scan(rank, lambda first, second: (first, second)).wait()
+    assert nested == [0, (0, 1), ((0, 1), 2)][rank]
+
+
+@both_transports
+@pytest.mark.parametrize("name", PLAIN)
+@on_ranks(1, 3)
+def test_a_reduce_op_applies_leaf_by_leaf(rank, size, transport, name):
+    channel, op, plain = Channel(transport=transport), getattr(ReduceOp, name), PLAIN[name]
+    ups, downs = [2, 3, 7][:size], [9, -4, 1][:size]
+    mine = metrics(ups[rank], downs[rank])
+    if rank == 1:
+        mine = dict(reversed(mine.items()))
+    assert_metrics(channel.all_reduce(mine, op).wait(), plain(ups), plain(downs))
+    scanned = channel.scan(mine, ReduceOp(op)).wait()
+    assert_metrics(scanned, plain(ups[: rank + 1]), plain(downs[: rank + 1]))
+    reduced = channel.reduce(mine, op, root=size - 1).wait()
+    if rank == size - 1:
+        assert_metrics(reduced, plain(ups), plain(downs))
+    else:
+        assert reduced is None
+    assert_metrics(mine, ups[rank], downs[rank])
+
+
+@on_ranks(3)
+def test_leaves_of_different_kinds_combine(rank, size):
+    channel, mixed = Channel(), [1, torch.tensor(2.5), np.float32(4)][rank]
+    for name, plain in PLAIN.items():
+        assert channel.all_reduce(mixed, getattr(ReduceOp, name)).wait() == plain([1, 2.5, 4])
+    for op in (ReduceOp.MIN, ReduceOp.MAX):
+        assert math.isnan(channel.all_reduce([0.0, math.nan, 1.0][rank], op).wait())
+
+
+@on_ranks(3)
+def test_the_average_of_narrow_leaves_does_not_overflow(rank, size):
+    mine = [
+        torch.tensor([60000.0], dtype=torch.float16),
+        torch.tensor([200], dtype=torch.uint8),
+        torch.tensor([rank > 0]),
+        np.array([200], dtype=np.uint8),
+        np.array([rank > 0]),
+    ]
+    average = Channel().all_reduce(mine, ReduceOp.AVG).wait()
+    assert [leaf.item() for leaf in average] == pytest.approx([60000, 200, 2 / 3, 200, 2 / 3])
+    assert average[0].dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("odd", "text"),
+    [
+        ({"val": {}}, "lacks the key obj['val']['hits']"),
+        ({"val": {"hits": [1, 2], "f1": 0}}, "also has the key obj['val']['f1']"),
+        ({"val": {"hits": [1]}}, "obj['val']['hits'] is a list of length 1, not"),
+        ({"val": {"hits": [1, torch.ones(3)]}}, "obj['val']['hits'][1] is of shape (3,), not"),
+        ({"val": None}, "obj['val'] is a NoneType, not a dict"),
+    ],
+)
+@on_ranks(3)
+def test_structures_that_differ_name_the_rank_and_the_key(rank, size, odd, text):
+    channel, mine = Channel(), odd if rank == 2 else {"val": {"hits": [1, 2]}}
+    with pytest.raises(ValueError, match=f"rank 2's.*{re.escape(text)}"):
+        channel.all_reduce(mine, ReduceOp.SUM).wait()
+    assert channel.all_reduce(1).wait() == size
+
+
+@on_ranks(3)
+def test_the_default_op_points_to_reduce_op_when_it_meets_dicts(rank, size):
+    channel = Channel()
+    with pytest.raises(TypeError, match=r"ReduceOp\.SUM"):
+        channel.all_reduce({"loss": 1}).wait()
+    assert channel.all_reduce(collections.Counter("aab")).wait() == {"a": 6, "b": 3}
+    assert channel.all_reduce({rank: 1}, operator.or_).wait() == {0: 1, 1: 1, 2: 1}
+
+
+def test_other_ops_and_leaves_are_refused():
+    with pytest.raises(ValueError, match="BAND"):
+        Channel().all_reduce(1, ReduceOp.BAND)
+    with pytest.raises(TypeError, match="'sum'"):
+        Channel().scan(1, "sum")
+    with pytest.raises(TypeError, match=r"obj\['name'\] is a str"):
+        Channel().reduce({"name": "run"}, ReduceOp.MAX).wait()

@@ -1,0 +1,139 @@
+"""Small blocking calls on one machine, which go through shared memory when every rank is there."""
+
+import random
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import asyncobj
+from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
+from asyncobj._protocol.engine import Engine
+from asyncobj._transport.host import board, shortcuts
+from tests.support.ranks import die, eventually, on_ranks, post, until
+
+
+def warm_up(size):
+    for _ in range(3):
+        asyncobj.all_gather_object([None] * size, 0)
+
+
+@on_ranks(2, 5, machines="0")
+def test_they_need_no_engine_when_every_rank_comes(rank, size):
+    out, one = [None] * size, [None]
+
+    def calls():
+        asyncobj.all_gather_object(out, rank)
+        asyncobj.scatter_object_list(one, list(range(size)), src=1)
+        assert (out, one) == (list(range(size)), [rank])
+        asyncobj.send_object_list([rank], (rank + 1) % size)
+        asyncobj.recv_object_list(one, (rank - 1) % size)
+        assert one == [(rank - 1) % size]
+
+    for _ in range(3):
+        calls()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(board, "SPIN_PER_RANK", 10)
+        patch.setattr(shortcuts, "_RECEIVE_SPIN", 10)
+        starts, start = [], Engine.start
+        patch.setattr(Engine, "start", lambda *args: starts.append(1) or start(*args))
+        dist.barrier()
+        for _ in range(50):
+            calls()
+    # The I/O thread may take a message from its slot first, when a timer has just woken it.
+    assert len(starts) < 20
+
+
+@pytest.mark.parametrize("spin", [0, 2e-5, board.SPIN_PER_RANK])
+@on_ranks(2, 5, machines="0")
+def test_blocking_asynchronous_large_and_late_calls_pair(rank, size, spin):
+    shared, own, futures = random.Random(0), random.Random(rank + 1), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(board, "SPIN_PER_RANK", spin)
+        for step in range(400):
+            root, name = shared.randrange(size), shared.choice(["all", "gather", "broadcast"])
+            objs = [
+                (step, src, bytes(shared.choices([1, 200_000], [60, 1])[0])) for src in range(size)
+            ]
+            options = {"async_op": own.random() < 0.05}
+            if own.random() < 0.03:
+                time.sleep(0.003)
+            out = [None] * size
+            if name == "all":
+                future, expected = asyncobj.all_gather_object(out, objs[rank], **options), objs
+            elif name == "gather":
+                out, expected = (out, objs) if rank == root else (None, None)
+                future = asyncobj.gather_object(objs[rank], out, root, **options)
+            else:
+                out, expected = [objs[rank]], [objs[root]]
+                future = asyncobj.broadcast_object_list(out, root, **options)
+            futures += [(future, expected)] if future else []
+            assert future or out == expected
+    assert all(future.wait() == expected for future, expected in futures)
+
+
+@on_ranks(3, machines="0")
+def test_a_deadline_names_the_late_rank_and_the_call_keeps_its_turn(rank, size):
+    warm_up(size)
+    out = [None] * size
+    if rank == 2:
+        until("expired 0"), until("expired 1")
+        asyncobj.all_gather_object(out, rank)
+        assert out == [0, 1, 2]
+    else:
+        with pytest.raises(DeadlineError) as caught:
+            asyncobj.all_gather_object(out, rank, timeout=0.5)
+        assert caught.value.ranks == [2]
+        post(f"expired {rank}")
+    for step in range(5):
+        asyncobj.all_gather_object(out, step)
+        assert out == [step] * size
+
+
+@on_ranks(3, machines="0")
+def test_a_mismatch_is_reported(rank, size):
+    warm_up(size)
+    for _ in range(2):
+        with pytest.raises(MismatchError) as caught:
+            asyncobj.broadcast_object_list([0], src=int(rank == 2))
+        assert caught.value.ranks == [2]
+    dist.barrier()
+
+
+@on_ranks(3, fresh=True, machines="0")
+def test_a_death_is_reported_and_what_was_sent_before_it_arrives(rank, size):
+    warm_up(size)
+    out = [None]
+    for number in range(3):
+        if rank == 1:
+            asyncobj.send_object_list([number], 0)
+        elif rank == 0 and number < 2:
+            asyncobj.recv_object_list(out, 1)
+        dist.barrier()
+    if rank == 1:
+        die()
+    with pytest.raises(PeerLostError) as caught:
+        asyncobj.all_gather_object([None] * size, 0)
+    assert caught.value.ranks == [1]
+    assert rank or (Channel().recv(1).wait(), out) == ([2], [1])
+
+
+@on_ranks(2, machines="0")
+def test_two_threads_may_block_on_one_channel(rank, size):
+    warm_up(size)
+    results = []
+
+    def gather():
+        for _ in range(300):
+            asyncobj.all_gather_object(out := [None] * size, torch.tensor(rank).item(), timeout=20)
+            results.append(out)
+
+    threads = [threading.Thread(target=gather) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [[0, 1]] * 600
+    eventually(lambda: not Channel().pending())

@@ -1,0 +1,64 @@
+"""Random deals, in which ranks draw at their own pace, leave early, stop the rest, exit and die."""
+
+import math
+import random
+from functools import partial
+
+from asyncobj import PeerLostError
+from asyncobj._protocol import operations
+from asyncobj._protocol.agreement import Cause
+from asyncobj._protocol.requests import NO_INDEX, Collective, Context, Draw, Intent
+from tests.simulated.seeds import for_each_seed, random_machines
+from tests.support.simulator import Call, Simulation
+
+
+class Deal:
+    def __init__(self, seed):
+        size = seed % 7 + 1
+        self.sim = sim = Simulation(random_machines(random.Random(seed), size), seed)
+        self.random = sim.random
+        self.length = self.random.choice([0, 1, 5, 30])
+        self.drawn = {rank: [] for rank in sim.ranks}
+        self.endings = {}
+        self.victim = self.random.choice(sim.ranks) if self.random.random() < 0.3 else None
+
+    def run(self):
+        for rank in self.sim.ranks:
+            rank.start(Call(rank, Collective(operations.BARRIER)))
+        self.sim.run()
+        for rank in self.sim.ranks:
+            context = Context("", 0, math.inf, math.inf)
+            opening = Collective(operations.SHARE, opens=context, length=self.length)
+            self.sim.soon(partial(self._make, rank, Call(rank, opening), context))
+        if self.victim:
+            self.sim.at(self.sim.now + self.random.random() * 0.03, self.victim.leave)
+        self.sim.run()
+        assert self.endings.keys() >= set(self.sim.ranks) - {self.victim}, "a rank hung"
+        everyones = sorted(index for indices in self.drawn.values() for index in indices)
+        assert len(everyones) == len(set(everyones))
+        assert all(indices == sorted(indices) for indices in self.drawn.values())
+        if not self.victim:
+            assert everyones == list(range(len(everyones)))
+            endings = set(self.endings.values())
+            if Intent.TAKE in endings and Intent.STOP not in endings:
+                assert len(everyones) == self.length
+
+    def _make(self, rank, call, context):
+        call.on_change = partial(self.sim.soon, partial(self._go_on, rank, call, context))
+        rank.start(call)
+
+    def _go_on(self, rank, call, context):
+        if isinstance(call.outcome, Exception):
+            assert isinstance(call.outcome, PeerLostError) and self.victim, call.outcome
+            self.endings[rank] = None
+        elif call.outcome == NO_INDEX:
+            self.endings[rank] = call.action.intent
+        else:
+            self.drawn[rank] += [call.outcome] if isinstance(call.outcome, int) else []
+            (intent,) = self.random.choices(list(Intent), [30, 4, 0.3])
+            return self._make(rank, Call(rank, Draw(intent), context=context), context)
+        rank.leave(Cause.EXITED)
+
+
+def test_each_index_goes_to_exactly_one_rank():
+    for_each_seed(lambda seed: Deal(seed).run())

@@ -1,0 +1,103 @@
+"""Random senders and one receiver, with any-source receives, withdrawals, bounds and deaths."""
+
+import math
+import random
+from collections import defaultdict
+from functools import partial
+
+from asyncobj import DeadlineError, PeerLostError
+from asyncobj._protocol import operations
+from asyncobj._protocol.outbox import MESSAGE_OVERHEAD
+from asyncobj._protocol.requests import Collective, Context, Receive, Send
+from tests.simulated.seeds import for_each_seed, random_machines
+from tests.support.simulator import Call, Simulation
+
+LARGE = 3000
+
+
+class Traffic:
+    """Rank 0 receives one message at a time, and changes its mind about some of its receives."""
+
+    def __init__(self, seed):
+        size = seed % 4 + 1
+        self.sim = sim = Simulation(random_machines(random.Random(seed), size), seed)
+        self.random, self.root = sim.random, sim.ranks[0]
+        bound = self.random.choice([1, 2000, 20_000, 2**20])
+        self.context = Context("", 5, math.inf, bound, buffers_large=self.random.random() < 0.5)
+        self.sends = defaultdict(list)  # By source and tag.
+        self.received = defaultdict(list)
+        self.given_up = set()
+        self.is_over = False
+
+    def run(self):
+        sim = self.sim
+        for rank in sim.ranks:
+            rank.start(Call(rank, Collective(operations.BARRIER), context=self.context))
+        sim.run()
+        self.counts = defaultdict(int)
+        for rank in sim.ranks:
+            for _ in range(self.random.randrange(12)):
+                self.counts[rank.rank, tag := self.random.randrange(2)] += 1
+                sim.at(sim.now + self.random.random() * 0.05, partial(self._send, rank, tag))
+            if rank.rank and self.random.random() < 0.15:
+                sim.at(sim.now + self.random.random() * 0.06, rank.leave)
+        sim.at(sim.now + self.random.choice([0, 0.1]), self._receive)
+        sim.run()
+        assert self.is_over, "the receiver hung"
+        for key, sends in self.sends.items():
+            texts = [f"{number} from {key[0]} to 0".encode() for number in range(len(sends))]
+            is_alive, got = sim.ranks[key[0]].alive, self.received[key]
+            assert got == (texts if is_alive else [text for text in texts if text in got])
+            assert all(text in got for text, s in zip(texts, sends, strict=True) if s.outcome == {})
+            assert not is_alive or all(send.outcome == {} for send in sends)
+
+    def _send(self, rank, tag):
+        sends, nbytes = self.sends[rank.rank, tag], LARGE * (self.random.random() < 0.3)
+        sends.append(rank.start(Call(rank, Send(0, tag), len(sends), nbytes, self.context)))
+
+    def _receive(self):
+        self._check_bound()
+        due = [k for k, n in self.counts.items() if len(self.received[k]) < n]
+        if not (due := [key for key in due if key not in self.given_up]):
+            self.is_over = True
+            return
+        src, tag = self.random.choice(due)
+        is_any = self.sim.ranks[src].alive and self.random.random() < 0.4
+        timeout = self.random.choice([0, 0.001, 1 if is_any else math.inf])
+        action = Receive(None if is_any else frozenset([src]), tag)
+        call = Call(self.root, action, context=self.context, timeout=timeout)
+        look = partial(self._look, call, src, tag)
+        if self.random.random() < 0.3:
+            self.sim.soon(partial(self._cancel, call))
+        else:
+            call.on_change = lambda: self.sim.soon(look)
+        self.root.start(call)
+
+    def _cancel(self, call):
+        self.root.withdraw(call)
+        self.sim.soon(self._receive)
+
+    def _look(self, call, src, tag):
+        if isinstance(call.outcome, PeerLostError):
+            assert not any(self.sim.ranks[rank].alive for rank in call.outcome.ranks)
+            if call.action.peers:
+                self.given_up.add((src, tag))
+            else:
+                assert not any(rank.alive for rank in self.sim.ranks[1:])
+        elif not isinstance(call.outcome, DeadlineError):
+            ((source, text),) = call.outcome.items()
+            self.received[source, tag].append(text)
+        self.sim.at(self.sim.now + 0.001, self._receive)
+
+    def _check_bound(self):
+        queues = self.root.engine.mailbox._queues.values()
+        letters = [letter for queue in queues for row in queue.letters.values() for letter in row]
+        held = sum(letter.nbytes + MESSAGE_OVERHEAD for letter in letters if letter.is_accepted)
+        assert held == self.root.engine.mailbox._held[self.context.number]
+        # Each queue of each source may have one letter that a withdrawn receive had asked for.
+        asked_for = 2 * len(self.sim.ranks) + 1
+        assert held <= self.context.max_buffered + asked_for * (LARGE + MESSAGE_OVERHEAD)
+
+
+def test_every_message_is_delivered_once_and_in_order():
+    for_each_seed(lambda seed: Traffic(seed).run())
