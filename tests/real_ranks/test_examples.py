@@ -40,6 +40,28 @@ def test_faults():
 
 
 @pytest.mark.slow
+def test_rollouts():
+    output = torchrun(3, "examples/rollouts.py")
+    assert "best arm 2" in output and "Error" not in output, output
+
+
+@pytest.mark.slow
+def test_generate(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from generate import PROMPTS, load
+
+    try:
+        complete = load("cpu")
+    except OSError as error:
+        pytest.skip(f"the model cannot be had: {error}")
+    output = torchrun(2, "examples/generate.py", tmp_path / "out.json", RES_OPTIONS="")
+    expected = [complete(prompt) for prompt in PROMPTS]
+    assert json.loads((tmp_path / "out.json").read_text()) == expected and len(set(expected)) > 1
+    assert re.search(r"prompts: 100%.* 9/9", output), output
+
+
+@pytest.mark.slow
 def test_evaluate_sentiment(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(ROOT / "examples")
