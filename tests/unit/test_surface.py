@@ -54,7 +54,9 @@ def test_errors_keep_their_ranks_through_pickle(name):
 
 def test_types_carry_through():
     pytest.importorskip("mypy")
-    command = [sys.executable, "-m", "mypy", "tests/support/typed_usage.py"]
+    # A user's checker is silent about an installed package too. `make lint` checks that.
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent"]
+    command.append("tests/support/typed_usage.py")
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout
 
