@@ -266,7 +266,8 @@ def test_a_bad_header_is_a_clear_error_and_allocates_nothing(rank, size, damage)
         if rank == 0:
             sock = _sessions.find(dist.group.WORLD, "host").transport._peers[1].link.sock
             sock.send(data)
-            sock.shutdown(socket.SHUT_WR)
+            if damage == "truncated":  # In the other cases the peer hangs up, perhaps already.
+                sock.shutdown(socket.SHUT_WR)
             return asyncobj.close()
         with pytest.raises(PeerLostError, match=damage) as caught:
             channel.all_gather(1).wait()
