@@ -236,7 +236,8 @@ def test_50000_calls_leave_nothing_behind(rank, size):
     warm = make_calls(2000)
     after = make_calls(50_000)
     assert after[0] == warm[0]
-    assert after[1] - warm[1] < 200, (warm, after)  # one block per failed call would be 750
+    # One block for each failed call would be 750. Python 3.10 takes longer to level off.
+    assert after[1] - warm[1] < (200 if sys.version_info >= (3, 11) else 500), (warm, after)
     assert after[2] - warm[2] < 2**24
     dist.barrier()
     asyncobj.close()
