@@ -62,6 +62,11 @@ class Bench:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control)
         return tensor.item()
 
+    def mean(self, value):
+        tensor = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(tensor, group=self.control)
+        return tensor.item() / self.size
+
     def race(self, sides, expected):
         """Return each side's median seconds per call. A side named "floor" has no result."""
         for name, call in sides.items():

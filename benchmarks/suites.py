@@ -147,14 +147,15 @@ def hold(bench):
 
 
 def memory(bench):
-    """Peak extra memory on the worst rank, in units of the result's size."""
+    """Peak extra memory in units of the result's size, with shared pages counted once."""
     for name, result in [
         ("16 tensors of 4 MiB", bench.size),
         ("64 MiB on rank 0, an int elsewhere", 1),
     ]:
         sides = _both(bench, "all_gather", OBJECTS[name](bench.rank, bench.device))
-        peaks = {side: bench.slowest(bench.peak_bytes(call)) for side, call in sides.items()}
-        yield name, "x", {side: peak / (result * 64 * MIB) for side, peak in peaks.items()}
+        peaks = {side: bench.peak_bytes(call) / (result * 64 * MIB) for side, call in sides.items()}
+        yield f"{name}, all ranks", "x", {side: bench.mean(peak) for side, peak in peaks.items()}
+        yield f"{name}, worst", "x", {side: bench.slowest(peak) for side, peak in peaks.items()}
     sides = _both(bench, "gather", workloads.tensors(bench.rank, bench.device))
     peaks = {side: bench.peak_bytes(call) * (bench.rank > 0) for side, call in sides.items()}
     senders = {side: bench.slowest(peak) / (64 * MIB) for side, peak in peaks.items()}
