@@ -7,7 +7,7 @@ import threading
 import psutil
 import pytest
 
-from asyncobj import Channel, DeadlineError
+from asyncobj import Channel, DeadlineError, recv_object_list, send_object_list
 from tests.support.ranks import on_ranks, post, until
 
 MIB = 2**20
@@ -157,3 +157,25 @@ def test_a_wrong_bound_is_refused(bound):
         Channel(max_buffered=bound)
     with pytest.raises((TypeError, ValueError), match="max_buffered"):
         Channel().collector(max_buffered=bound)
+
+
+@on_ranks(2, machines="0")
+def test_blocking_sends_through_shared_memory_keep_to_the_bound(rank, size):
+    """Each collective makes the receiver look into the shared memory, and so empty it."""
+    bound, nbytes, count = 200_000, 10_000, 100
+    channel, has_stalled = Channel(max_buffered=bound), False
+    channel.barrier().wait()
+    for number in range(count):
+        if rank == 1:
+            try:
+                send_object_list([item(number, nbytes)], 0, channel, timeout=0.5)
+            except DeadlineError:
+                has_stalled = True
+        if any(channel.all_gather(has_stalled).wait()):
+            break
+    assert number * nbytes <= bound + nbytes
+    if rank == 0:
+        for expected in range(number + 1):
+            recv_object_list(out := [None], 1, channel)
+            assert out == [item(expected, nbytes)]
+    channel.barrier().wait()

@@ -18,6 +18,7 @@ from asyncobj._compat import system
 from asyncobj._protocol import agreement, link_frames
 from asyncobj._protocol.effects import Letter
 from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.outbox import window
 from asyncobj._protocol.requests import (
     Collective,
     Contribution,
@@ -120,7 +121,8 @@ class Shortcuts:
 
     def _send(self, work: Work, action: Send, data: bytes) -> bool:
         request, outgoing = work.request, self._outgoing.get(action.peer)
-        if not outgoing or len(data) > slot.MAX_BYTES or not outgoing.is_free:
+        most = min(slot.MAX_BYTES, window(request.context, self._size))
+        if not outgoing or len(data) > most or not outgoing.is_free:
             return False
         sending = _Sending(outgoing, outgoing.written + 1)
         work.launched.append(sending)
@@ -193,7 +195,11 @@ class Shortcuts:
             notes = [(note, src) for src, s in self._incoming.items() if (note := s.peek())]
             mailbox = self._engine.mailbox
             for note, src in sorted(notes, key=lambda pair: pair[0].written_at):
-                if note.after <= mailbox.numbers[src] and self._incoming[src].claim(note, 0):
+                if note.after > mailbox.numbers[src]:
+                    continue
+                # A slot takes no credit, so it stays shut until the mailbox is empty again.
+                self._incoming[src].set_open(False)
+                if self._incoming[src].claim(note, 0):
                     mailbox.on_note(src, note.channel, note.weights_only, note.data)
 
     def tidy(self) -> None:
@@ -202,6 +208,8 @@ class Shortcuts:
             self._catch_up_with_board(self._board)
         if self._incoming and self._engine.mailbox.is_empty():
             self._ask_for_pokes(False)
+            for incoming in self._incoming.values():
+                incoming.set_open(True)
 
     def on_joined(self, machine_count: int) -> None:
         if self._rank == 0 and machine_count == 1 and 1 < self._size <= board.MAX_RANKS:
@@ -220,7 +228,7 @@ class Shortcuts:
             elif isinstance(frame, link_frames.SlotFile) and file:
                 self._incoming[peer] = incoming = slot.Slot(file.descriptor)
                 incoming.ask_for_poke(not self._engine.mailbox.is_empty())
-                incoming.open()
+                incoming.set_open(True)
             elif isinstance(frame, link_frames.Poke) and frame.is_for_all:
                 self.spread(frame, peer)
 

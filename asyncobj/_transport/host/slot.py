@@ -18,7 +18,7 @@ _HEAD = struct.Struct("<qI")  # The count of messages written, and the checksum.
 _TERMS = struct.Struct("<qqqI?")  # The fields of a Note, with the data's length for its data.
 _HEAD_AT = 64  # The receiver's marks come first, in a cache line of their own.
 _BODY_AT = _HEAD_AT + _HEAD.size
-_IS_MAPPED, _TAKEN, _WANTS_POKE = range(3)
+_IS_OPEN, _TAKEN, _WANTS_POKE = range(3)
 
 MAX_BYTES = FILE_BYTES - _BODY_AT - _TERMS.size
 
@@ -46,7 +46,7 @@ class Slot:
 
     @property
     def is_free(self) -> bool:
-        return bool(self._marks[_IS_MAPPED]) and self._marks[_TAKEN] == self.written
+        return bool(self._marks[_IS_OPEN]) and self._marks[_TAKEN] == self.written
 
     @property
     def wants_poke(self) -> bool:
@@ -59,8 +59,8 @@ class Slot:
 
     # The receiver uses these.
 
-    def open(self) -> None:
-        self._marks[_IS_MAPPED] = 1
+    def set_open(self, is_open: bool) -> None:
+        self._marks[_IS_OPEN] = is_open
 
     def ask_for_poke(self, is_wanted: bool) -> None:
         self._marks[_WANTS_POKE] = is_wanted
