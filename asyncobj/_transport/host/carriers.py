@@ -19,6 +19,8 @@ from asyncobj._transport.host.shared_files import SharedFile
 
 Done = Callable[[bool], None]  # Says whether a piece has come whole.
 
+_FILE_PIECE = 2**21
+
 
 class Way(enum.IntEnum):
     LINK = 1
@@ -75,7 +77,7 @@ class FileCarrier(Carrier):
         self._borrowed: dict[tuple[int, int], SharedFile] = {}
 
     def piece_bytes(self, payload: Payload) -> int:
-        return payload.nbytes if payload.file else 2**21
+        return payload.nbytes if payload.file else _FILE_PIECE
 
     def send(self, piece: Piece, payload: Payload, failed: Callable[[], None]) -> None:
         if payload.file:
@@ -98,18 +100,22 @@ class FileCarrier(Carrier):
     def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: Done) -> None:
         file, (offset,) = self.link.files.popleft(), wire.parse_numbers(piece.data)
 
-        def read() -> None:
-            is_whole = False
+        def read() -> bool:
             try:
                 if file and targets:
                     system.read_file(file.descriptor, targets, offset)
-                    is_whole = True
+                    return True
             except OSError:
                 pass  # The sender then takes another way.
-            shared(IoThread).post(partial(done, is_whole))
+            return False
 
-        if targets is not None:
-            self._reading.submit(read)
+        if targets is None:
+            return
+        # A short read takes less time than changing threads. Only a first piece overtakes none.
+        if piece.start == 0 and piece.stop <= _FILE_PIECE:
+            done(read())
+        else:
+            self._reading.submit(lambda: shared(IoThread).post(partial(done, read())))
 
     def answered(self, transfer: int, start: int) -> None:
         if file := self._borrowed.pop((transfer, start), None):

@@ -12,7 +12,7 @@ import time
 import zlib
 from typing import NamedTuple
 
-FILE_BYTES = 2**14
+FILE_BYTES = 2**19  # Only the pages that are written take memory.
 
 _HEAD = struct.Struct("<qI")  # The count of messages written, and the checksum.
 _TERMS = struct.Struct("<qqqI?")  # The fields of a Note, with the data's length for its data.
