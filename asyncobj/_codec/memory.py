@@ -28,6 +28,10 @@ class _Window(ctypes.Array[ctypes.c_ubyte]):
 # All of this process's memory, for short copies that must cost as little as possible.
 everything = memoryview(_Window.from_address(0)).cast("B")
 
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
 
 def window(address: int, nbytes: int, owner: object, is_adoptable: bool = False) -> memoryview:
     """Return a view of raw memory. `Tensor.numpy` would leave a storage unresizable for good."""
@@ -51,7 +55,7 @@ def allocate(nbytes: int) -> memoryview:
 
 def allocate_bytes(nbytes: int) -> memoryview:
     """Return a writable view of a new `bytes`, which nothing else may see until it is filled."""
-    blob = bytes(nbytes)
+    blob = _new_bytes(None, nbytes)  # Unlike `bytes(nbytes)`, this does not fill it with zeros.
     address = ctypes.cast(ctypes.c_char_p(blob), ctypes.c_void_p).value or 0
     system.prefer_huge_pages(address, nbytes)
     return window(address, nbytes, blob)
