@@ -72,7 +72,7 @@ def receive_local(sock: socket.socket, into: memoryview) -> tuple[int, list[int 
     count, rights, flags, _ = sock.recvmsg_into([into], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     if rights and rights[0][2]:
         return count, [int.from_bytes(rights[0][2], sys.byteorder)]
-    return count, [None] if flags & socket.MSG_CTRUNC else []
+    return count, [None] if flags & int(socket.MSG_CTRUNC) else []
 
 
 def yield_processor() -> None:

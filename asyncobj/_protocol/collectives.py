@@ -5,7 +5,7 @@ same tree, so on each rank a channel's calls finish their sizes in the order of 
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from asyncobj._protocol import agreement, operations
@@ -55,7 +55,7 @@ class Call:
         self.contents: dict[int, Content] = {}  # By origin.
         self.awaited: dict[int, int] = {}  # For each origin of a payload, the peer that brings it.
         self.staged: set[int] = set()  # The origins whose accelerator was still to write it.
-        self.unsent_sizes: Counter[int] = Counter()
+        self.unsent_sizes: defaultdict[int, int] = defaultdict(int)
         self.unsent_parcels: set[tuple[int, int]] = set()  # As peer and origin.
 
     def needs(self) -> set[int]:
@@ -200,8 +200,9 @@ class Collectives:
     def _advance(self, call: Call) -> None:
         """Take every step that the frames so far allow."""
         while exchange := call.exchange:
-            for peer in [peer for peer in exchange.unheard if (call.round, peer) in call.inbox]:
-                exchange.hear(peer, call.inbox.pop((call.round, peer)))
+            for round_number, peer in list(call.inbox):
+                if round_number == call.round and peer in exchange.unheard:
+                    exchange.hear(peer, call.inbox.pop((round_number, peer)))
             if exchange.unheard:
                 break
             for peer, parts in exchange.advance().items():
@@ -230,9 +231,9 @@ class Collectives:
         call.parts = parts
         if call is self._join:
             self._learn_layout(parts)
-        elif kinds & {Kind.FAILED, Kind.DISAGREED}:
+        elif Kind.FAILED in kinds or Kind.DISAGREED in kinds:
             return
-        elif call.payloads or kinds & {Kind.OFFER, Kind.STAGED}:
+        elif call.payloads or Kind.OFFER in kinds or Kind.STAGED in kinds:
             self._move_payloads(call)
 
     def _compare_calls(self, call: Call) -> None:

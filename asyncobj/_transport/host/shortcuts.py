@@ -189,7 +189,8 @@ class Shortcuts:
         return None
 
     def catch_up(self) -> None:
-        if self._board:
+        is_behind = self._next_turn > self._engine.collectives.made[_CHANNEL]
+        if self._board and (is_behind or self._stuck):
             self._catch_up_with_board(self._board)
         if self._incoming:
             notes = [(note, src) for src, s in self._incoming.items() if (note := s.peek())]

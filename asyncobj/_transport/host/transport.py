@@ -287,7 +287,8 @@ class HostTransport(Transport):
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
         self.shortcuts.tidy()
-        self.apply_soon()
+        if self.engine.effects:
+            self.apply_soon()
         for effect in endings:
             if not (work := self._works.get(effect.request)):
                 continue
