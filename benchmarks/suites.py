@@ -131,7 +131,11 @@ def flight(bench):
 def hold(bench):
     """How long an asynchronous call holds its caller; floor is one clone of the tensors."""
     channel = _channel(bench)
-    for name, repeats in [("a 4-key dict", 2000), ("16 tensors of 4 MiB", 21)]:
+    for name, repeats in [
+        ("a 4-key dict", 2000),
+        ("100,000 dicts, each holding a list", 7),
+        ("16 tensors of 4 MiB", 21),
+    ]:
         obj = OBJECTS[name](bench.rank, bench.device)
         held, cloned = [], []
         for _ in range(repeats):
@@ -140,7 +144,7 @@ def hold(bench):
             held.append(time.perf_counter() - began)
             future.wait()
             del future
-            if isinstance(obj, list):
+            if OBJECTS[name] is workloads.tensors:
                 cloned.append(bench.time(lambda obj=obj: [t.clone() for t in obj], 1))
         samples = {"asyncobj": held} | ({"floor": cloned} if cloned else {})
         yield name, "s", {k: bench.slowest(statistics.median(v)) for k, v in samples.items()}
