@@ -9,10 +9,11 @@ from tests.support.launch import ROOT, torchrun
 
 
 def test_the_readme(tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "readme.py").write_text(code)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "readme.py").write_text("".join(blocks))
     output = torchrun(2, tmp_path / "readme.py")
     assert "[{'rank': 0, 'loss': 0.5}, {'rank': 1, 'loss': 0.5}]" in output
+    assert re.search(r"{'loss': 0.5}.*\[1, 2, 3\]", output, re.DOTALL), output
 
 
 def test_demo():
