@@ -148,10 +148,19 @@ class Mailbox:
         self._match(queue)
 
     def on_lost(self, peer: int) -> None:
-        """Forget what the peer had only offered. Those sends never succeeded."""
-        for key in [key for key in self._incomplete if key[0] == peer]:
+        """Forget what the peer had only offered. Those sends never succeeded.
+
+        If a later message has come whole, a failure keeps the place, or else the later one would
+        go to the receive that was meant for this.
+        """
+        for key in sorted((key for key in self._incomplete if key[0] == peer), reverse=True):
             letter, queue = self._incomplete.pop(key)
+            is_last = queue.letters[peer][-1] is letter
             self._remove(queue, letter)
+            if not is_last:
+                failure = Failure(peer, "this rank was lost before the whole message had arrived")
+                gap = Letter(letter.arrival, peer, -1, letter.weights_only, 0, failure, True)
+                bisect.insort(queue.letters[peer], gap, key=_BY_ARRIVAL)
         for queue in list(self._queues.values()):
             self._match(queue)
 
@@ -266,5 +275,5 @@ class Mailbox:
 
 
 def _cost(letter: Letter) -> int:
-    """Only a stream's end is empty. That is free, so that it never keeps an item waiting."""
+    """A stream's end and a lost message are empty. They are free, and so keep no item waiting."""
     return letter.nbytes + MESSAGE_OVERHEAD if letter.nbytes else 0

@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 from functools import partial
 
-from asyncobj import DeadlineError, PeerLostError
+from asyncobj import DeadlineError, PeerLostError, RemoteError
 from asyncobj._protocol import operations
 from asyncobj._protocol.outbox import MESSAGE_OVERHEAD
 from asyncobj._protocol.requests import Collective, Context, Receive, Send
@@ -47,7 +47,9 @@ class Traffic:
         for key, sends in self.sends.items():
             texts = [f"{number} from {key[0]} to 0".encode() for number in range(len(sends))]
             is_alive, got = sim.ranks[key[0]].alive, self.received[key]
-            assert got == (texts if is_alive else [text for text in texts if text in got])
+            assert got == texts or not is_alive
+            # None stands for a message that died with its sender. No other may take its place.
+            assert all(entry in (texts[number], None) for number, entry in enumerate(got))
             assert all(text in got for text, s in zip(texts, sends, strict=True) if s.outcome == {})
             assert not is_alive or all(send.outcome == {} for send in sends)
 
@@ -84,6 +86,8 @@ class Traffic:
                 self.given_up.add((src, tag))
             else:
                 assert not any(rank.alive for rank in self.sim.ranks[1:])
+        elif isinstance(call.outcome, RemoteError):
+            self.received[call.outcome.ranks[0], tag].append(None)
         elif not isinstance(call.outcome, DeadlineError):
             ((source, text),) = call.outcome.items()
             self.received[source, tag].append(text)
@@ -92,7 +96,8 @@ class Traffic:
     def _check_bound(self):
         queues = self.root.engine.mailbox._queues.values()
         letters = [letter for queue in queues for row in queue.letters.values() for letter in row]
-        held = sum(letter.nbytes + MESSAGE_OVERHEAD for letter in letters if letter.is_accepted)
+        sizes = [letter.nbytes for letter in letters if letter.is_accepted and letter.nbytes]
+        held = sum(sizes) + len(sizes) * MESSAGE_OVERHEAD
         assert held == self.root.engine.mailbox._held[self.context.number]
         # Each queue of each source may have one letter that a withdrawn receive had asked for.
         asked_for = 2 * len(self.sim.ranks) + 1

@@ -162,6 +162,8 @@ class Program:
         elif isinstance(outcome, PeerLostError):
             assert after_death or (mismatched and mismatched[0] < number), outcome
             assert all(not self.sim.ranks[rank].alive for rank in outcome.ranks)
+        elif type(call.action) is Receive and "lost before the whole message" in str(outcome):
+            assert after_death and outcome.ranks == [step.root]
         elif mismatched:
             odd_one = self.steps[mismatched[0]].odd_one
             assert isinstance(outcome, MismatchError), outcome
@@ -204,6 +206,27 @@ class Program:
 
 def test_random_programs():
     for_each_seed(lambda seed: Program(seed).run())
+
+
+@pytest.mark.parametrize("first_is_posted", [False, True])
+def test_a_message_does_not_take_the_place_of_one_that_died_with_its_sender(first_is_posted):
+    sim = Simulation([0, 0])
+    sender, receiver = sim.ranks
+    receives = [Call(receiver, Receive(frozenset([0]))) for _ in range(3)]
+    never_written = Call(sender, Send(1), 1, LARGE)
+    never_written.stage()
+    sender.start(never_written)
+    sender.start(Call(sender, Send(1), 2))
+    receiver.start(receives[0] if first_is_posted else Call(receiver, Receive(None, tag=9)))
+    sim.at(1, sender.leave)
+    sim.run()
+    for call in receives[first_is_posted:]:
+        receiver.start(call)
+    sim.run()
+    first, second, third = (call.outcome for call in receives)
+    assert isinstance(first, RemoteError) and first.ranks == [0]
+    assert second == {0: b"2 from 0 to 1"}
+    assert isinstance(third, PeerLostError)
 
 
 @pytest.mark.parametrize("seed", range(3))
