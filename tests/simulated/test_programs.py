@@ -151,7 +151,8 @@ class Program:
         ]
         failing = step.failing & {step.root} if step.op is MESSAGE else step.failing
         earlier = [other for n, other in self.calls[call.owner.rank].items() if n < number]
-        expired = [other for other in earlier if isinstance(other.outcome, DeadlineError)]
+        ended = [c for c in earlier if c.ended is not None and c.ended <= call.ended]
+        expired = [other for other in ended if isinstance(other.outcome, DeadlineError)]
         if type(call.action) is Receive and any(type(c.action) is Receive for c in expired):
             assert after_death  # It may rightly have been given a withdrawn receive's message.
         elif isinstance(outcome, DeadlineError):
