@@ -20,8 +20,14 @@ if IS_LINUX:
     _libc = ctypes.PyDLL(None)
     _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     _libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+    _libc.pwrite.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    # This one may take long, so it lets other threads run.
+    _slow_madvise = ctypes.CDLL(None).madvise
+    _slow_madvise.argtypes = _libc.madvise.argtypes
 
 _HUGE_PAGE = 2 * 2**20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither.
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
 
@@ -85,6 +91,26 @@ def create_memory_file() -> int:
     if not IS_LINUX:
         raise OSError("this operating system has no anonymous files")
     return os.memfd_create("asyncobj")
+
+
+def grow_memory_file(descriptor: int, nbytes: int) -> None:
+    """Prepare a file for that many bytes with huge pages, which halve the time of a copy.
+
+    Linux gives a shared file huge pages only on request, since version 6.1. A step that fails here
+    leaves ordinary pages, which work as well.
+    """
+    start, stop = (n - n % _HUGE_PAGE for n in (os.fstat(descriptor).st_size, nbytes))
+    if start >= stop:
+        return
+    for end in range(start + _HUGE_PAGE, stop + 1, _HUGE_PAGE):
+        _libc.pwrite(descriptor, b"\0", 1, end - 1)  # The kernel skips a range that is all hole.
+    # The request needs a mapping at an aligned address, so the file replaces part of a larger one.
+    with mmap.mmap(-1, stop - start + _HUGE_PAGE, mmap.MAP_PRIVATE) as room:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        address += -address % _HUGE_PAGE
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        _libc.mmap(address, stop - start, mmap.PROT_READ, flags, descriptor, start)
+        _slow_madvise(address, stop - start, _MADV_COLLAPSE)
 
 
 def write_file(descriptor: int, views: Sequence[memoryview], offset: int) -> None:

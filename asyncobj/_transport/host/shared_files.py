@@ -44,7 +44,8 @@ class _Pool:
 
 def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> SharedFile | None:
     """Return a file that begins with these bytes, or None if none can be had."""
-    pool, size_class = shared(_Pool), sum(map(len, views)).bit_length()
+    pool, nbytes = shared(_Pool), sum(map(len, views))
+    size_class = nbytes.bit_length()
     try:
         try:
             file = pool.free[size_class].pop()
@@ -55,6 +56,7 @@ def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> Shared
                 return None
             pool.made.add(file := SharedFile(system.create_memory_file()))
             file.size_class = size_class
+        system.grow_memory_file(file.descriptor, nbytes)
         system.write_file(file.descriptor, views, 0)
     except OSError:
         return None
