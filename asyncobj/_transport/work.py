@@ -15,6 +15,8 @@ from asyncobj._protocol.effects import Letter
 from asyncobj._protocol.requests import Context, Contribution, Outcome, Payload, Request
 from asyncobj._runtime.trace import Trace
 
+Take = Callable[[Mapping[int, bytes]], None]  # Is given a collective's small objects, by source.
+
 
 class Arrived(Payload, Protocol):
     """A payload as a transport delivers it."""
@@ -37,6 +39,7 @@ class Work:
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
 
     phase = "sizes"
+    contribution: Contribution | None = None  # What it is to send, until it has started.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
     letter: Letter | None = None  # What a receive was given, in case it is withdrawn.
     _is_released = False

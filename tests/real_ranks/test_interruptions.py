@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, RemoteError
-from tests.support.interrupts import AtLine, raising
+from tests.support.interrupts import AtLine, each_line, raising
 from tests.support.objects import Unpicklable
 from tests.support.ranks import eventually, on_ranks
 
@@ -25,25 +25,11 @@ pytestmark = pytest.mark.parametrize(
     ],
 )
 
-# Until a call's `try` has been entered, an exception is as good as one just before the call.
-FIRST_LINE = 2
-
 
 def lines(rank, kind):
-    """Yield a context for each line in turn, which interrupts rank 0, until none is left."""
     logging.getLogger("asyncobj").disabled = True
     sys.unraisablehook = lambda _: None  # Some lines are in finalizers.
-    misses = 0
-    for number in itertools.count(FIRST_LINE):
-        at_line = AtLine(number if rank == 0 else -1, raising(kind))
-        yield number, at_line
-        was_reached = torch.tensor(int(at_line.where is not None))
-        dist.broadcast(was_reached, 0)
-        # Timing chooses between paths of different lengths, so one miss is not yet the end.
-        misses = 0 if was_reached else misses + 1
-        if misses == 10:
-            assert number > 20
-            return
+    return each_line(rank, raising(kind))
 
 
 @pytest.mark.parametrize("form", ["blocking", "async", "large"])

@@ -1,5 +1,6 @@
 """Small blocking calls on one machine, which go through shared memory when every rank is there."""
 
+import contextlib
 import random
 import threading
 import time
@@ -12,6 +13,7 @@ import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
 from asyncobj._protocol.engine import Engine
 from asyncobj._transport.host import board, shortcuts
+from tests.support.interrupts import each_line
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
@@ -137,3 +139,25 @@ def test_two_threads_may_block_on_one_channel(rank, size):
         thread.join()
     assert results == [[0, 1]] * 600
     eventually(lambda: not Channel().pending())
+
+
+@pytest.mark.parametrize("form", ["collective", "message"])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_signal_handler_may_make_calls_at_any_line_of_a_blocking_one(rank, size, form):
+    inner, heard = Channel(name="handler"), []
+
+    def handler():
+        inner.send("from the handler", rank)
+        heard.append(inner.recv(rank).wait(20))
+
+    for number, at_line in each_line(rank, handler):
+        out = [None] * size
+        for context in (contextlib.nullcontext(), at_line):
+            with context:
+                if form == "collective":
+                    asyncobj.all_gather_object(out, (number, rank))
+                else:
+                    asyncobj.send_object_list([(number, 0), (number, 1)], 1 - rank)
+                    asyncobj.recv_object_list(out, 1 - rank)
+            assert out == [(number, 0), (number, 1)], at_line.where
+        assert not at_line.where or heard.pop() == "from the handler"

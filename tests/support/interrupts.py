@@ -4,9 +4,14 @@ import itertools
 import os
 import sys
 
+import torch
+import torch.distributed as dist
+
 import asyncobj
 
 _PACKAGE = os.path.dirname(asyncobj.__file__)
+# Until a call's `try` has been entered, an exception is as good as one just before the call.
+_FIRST_LINE = 2
 
 
 class AtLine:
@@ -32,6 +37,21 @@ class AtLine:
             self.where = f"{frame.f_code.co_name}, {frame.f_code.co_filename}:{frame.f_lineno}"
             self._action()
         return self._on_line
+
+
+def each_line(rank, action):
+    """Yield a number and an AtLine for each line in turn. Every rank loops, and rank 0 acts."""
+    misses = 0
+    for number in itertools.count(_FIRST_LINE):
+        at_line = AtLine(number if rank == 0 else -1, action)
+        yield number, at_line
+        was_reached = torch.tensor(int(at_line.where is not None))
+        dist.broadcast(was_reached, 0)
+        # Timing chooses between paths of different lengths, so one miss is not yet the end.
+        misses = 0 if was_reached else misses + 1
+        if misses == 10:
+            assert number > 20
+            return
 
 
 def raising(kind):

@@ -1,4 +1,4 @@
-"""Shared memory in which the ranks of one machine make small blocking collectives themselves.
+"""Shared memory in which the ranks of one machine make small collectives as they wait.
 
 Each rank writes its part into a slot of its own and reads the others' until all are there, with no
 thread or socket in between. A slot counts only if its checksum holds, so no fence is needed and a
@@ -21,27 +21,17 @@ from asyncobj._protocol import wire
 from asyncobj._protocol.requests import EVERYONE
 
 MAX_RANKS = 64
-SLOT_BYTES = 2**17  # Only the pages that are written take memory.
+SLOT_BYTES = 2**20  # Any call's inline objects fit. Only the pages that are written take memory.
 SPIN_PER_RANK = 0.0005  # Ranks that share a core each need their turn on it.
 
-_TURN = struct.Struct("<qI")  # The turn plus one, so that zeros mean nothing, and the checksum.
-_TERMS = struct.Struct("<qiI")  # The signature, the destination and the data's length.
+# The turn plus one, so that zeros mean nothing, the signature, the destination, the data's length
+# and a checksum of all these and the data.
+_HEAD = struct.Struct("<qqiII")
 _ONE_EACH, _NOBODY = -2, -3  # Destinations beside a rank and EVERYONE.
 
 
 def file_bytes(size: int) -> int:
     return 2 * size * (8 + SLOT_BYTES)
-
-
-def encode(signature: int, objects: Mapping[int, bytes]) -> bytes | None:
-    """Return a slot's body, or None if it would not fit."""
-    if len(objects) > 1:
-        ends = wire.pack_numbers(list(itertools.accumulate(map(len, objects.values()))))
-        dst, data = _ONE_EACH, b"".join([ends, *objects.values()])
-    else:
-        dst, data = next(iter(objects.items()), (_NOBODY, b""))
-    body = _TERMS.pack(signature, dst, len(data)) + data
-    return body if _TURN.size + len(body) <= SLOT_BYTES else None
 
 
 class Board:
@@ -76,10 +66,16 @@ class Board:
     def has_stuck(self, turn: int) -> bool:
         return turn + 1 in self._stuck
 
-    def write(self, turn: int, body: bytes) -> None:
-        at = self._slots[turn & 1][self._rank]
-        self._memory[at + _TURN.size : at + _TURN.size + len(body)] = body
-        self._memory[at : at + _TURN.size] = _TURN.pack(turn + 1, zlib.crc32(body, turn & 0xFFFF))
+    def write(self, turn: int, signature: int, objects: Mapping[int, bytes]) -> None:
+        """Write this rank's objects, which are by destination."""
+        if len(objects) > 1:
+            ends = wire.pack_numbers(list(itertools.accumulate(map(len, objects.values()))))
+            dst, data = _ONE_EACH, b"".join([ends, *objects.values()])
+        else:
+            dst, data = next(iter(objects.items()), (_NOBODY, b""))
+        at, terms = self._slots[turn & 1][self._rank], (turn + 1, signature, dst, len(data))
+        self._memory[at + _HEAD.size : at + _HEAD.size + len(data)] = data
+        self._memory[at : at + _HEAD.size] = _HEAD.pack(*terms, _checksum(terms, data))
 
     def collect(self, turn: int, signature: int, patience: float = 0) -> dict[int, bytes] | None:
         """Return what each rank has for this one, or None unless all have made the same call."""
@@ -102,13 +98,14 @@ class Board:
         return contents
 
     def _read(self, at: int, turn: int) -> tuple[int, int, bytes] | None:
-        written, checksum = _TURN.unpack_from(self._memory, at)
+        written, signature, dst, length, checksum = _HEAD.unpack_from(self._memory, at)
         if written != turn + 1:
             return None
-        at += _TURN.size
-        length = min(_TERMS.unpack_from(self._memory, at)[2], SLOT_BYTES)
-        body = self._memory[at : at + _TERMS.size + length]
-        if zlib.crc32(body, turn & 0xFFFF) != checksum:
+        data = self._memory[at + _HEAD.size : at + _HEAD.size + min(length, SLOT_BYTES)]
+        if _checksum((written, signature, dst, length), data) != checksum:
             return None
-        signature, dst, _ = _TERMS.unpack_from(body)
-        return signature, dst, body[_TERMS.size :]
+        return signature, dst, data
+
+
+def _checksum(terms: tuple[int, ...], data: bytes) -> int:
+    return zlib.crc32(data, zlib.crc32(_HEAD.pack(*terms, 0)))

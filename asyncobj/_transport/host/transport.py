@@ -5,7 +5,7 @@ import contextlib
 import socket
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
@@ -58,7 +58,7 @@ class HostTransport(Transport):
         self._is_open = False
         self._is_closing = False
         self._works: dict[Request, Work] = {}  # Those that the engine has.
-        self._starts: deque[tuple[Work, Contribution]] = deque()
+        self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
         self._lost: set[int] = set()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
@@ -83,11 +83,14 @@ class HostTransport(Transport):
 
     def submit(self, work: Work, contribution: Contribution) -> None:
         if work.is_started:
-            return self.shortcuts.holders.discard(work) if self._is_open else None
+            return
+        work.contribution = contribution
         self.pending[work.request] = work
-        may_cut_short = work.is_blocking and self._is_open
-        if not (may_cut_short and self.shortcuts.attempt(work, contribution, self.pending)):
-            self._io.post(partial(self._queue_start, work, contribution))
+        if not work.is_blocking:
+            return self._io.post(partial(self._start_unless_tried, work))
+        is_possible = self._is_open and self.shortcuts.is_possible(work)
+        if not (is_possible and self.shortcuts.attempt(work, self.pending, work.finish)):
+            self._io.post(partial(self._resume, work))
 
     def withdraw(self, work: Work) -> None:
         if self._is_open:
@@ -172,42 +175,41 @@ class HostTransport(Transport):
             self.engine.mailbox.configure(self._contexts.pop())
             self.apply_soon()
 
-    def _queue_start(self, work: Work, contribution: Contribution) -> None:
-        if self._is_open and work in self.shortcuts.holders:
-            self._starts.appendleft((work, contribution))
-        else:
-            self._starts.append((work, contribution))
-        self._take_starts()
+    def _start_unless_tried(self, work: Work) -> None:
+        """A thread that has begun a shortcut ends it, or else asks for the call to be resumed."""
+        if not (self._is_open and work in self.shortcuts.trying):
+            self._start(work)
 
-    def _take_starts(self) -> None:
-        """Start calls in order, but not while another thread's call is taking a shortcut."""
-        while self._starts:
-            holders = self.shortcuts.holders if self._is_open else set()
-            if holders and self._starts[0][0] not in holders:
-                self._io.loop.call_later(0.001, self._io.run, self._take_starts)
-                return
-            self._start(*self._starts.popleft())
+    def _resume(self, work: Work) -> None:
+        """Go on with a call from wherever its shortcut, if it has tried one, has left it."""
+        self._start(work)
+        if not work.is_started and not self._is_closing and self._is_open:
+            work.is_started = True
+            work.finish(self.shortcuts.contents_of(work))
 
-    def _start(self, work: Work, contribution: Contribution) -> None:
-        request = work.request
+    def _start(self, work: Work) -> None:
+        """Give a call to the engine, unless a shortcut has made it."""
+        request, contribution = work.request, work.contribution
+        if self._is_open:
+            self.shortcuts.trying.discard(work)
         if work.is_started or (work.is_finished and isinstance(request.action, Receive)):
             return
         if self._is_closing:
             return work.finish(ClosedError(f"{request} was made after its group had closed"))
         if not self._is_open:
             self._open()
-        remaining = self.shortcuts.take_over(work, contribution)
-        if remaining is not None:
-            self._works[request] = work
-            self.engine.start(request, remaining)
-            self.apply_soon()
-        work.is_started = True
-        self.shortcuts.holders.discard(work)
-        if remaining is None:
-            work.finish({})
-        elif not isinstance(remaining, Failure):
-            encoded = remaining.values()
-            work.launched += [e.file for e in encoded if isinstance(e, payload.Payload) and e.file]
+        for earlier in list(self.shortcuts.trying):
+            self._start(earlier)
+        assert contribution is not None
+        if (contribution := self.shortcuts.take_over(work, contribution)) is None:
+            return
+        work.is_started, work.contribution = True, None
+        self._works[request] = work
+        for encoded in () if isinstance(contribution, Failure) else contribution.values():
+            if isinstance(encoded, payload.Payload) and encoded.file:
+                self._lent.setdefault(request, []).append(encoded.file)
+        self.engine.start(request, contribution)
+        self.apply_soon()
 
     def _withdraw(self, work: Work) -> None:
         if self._is_open and not self._is_closing:
@@ -296,12 +298,8 @@ class HostTransport(Transport):
                 work.finish(effect.outcome, is_held=True)
                 continue
             del self._works[effect.request]
-            while work.launched:
-                # A rank that has been written off may still be reading the file.
-                if (
-                    isinstance(file := work.launched.pop(), shared_files.SharedFile)
-                    and not self._lost
-                ):
+            for file in self._lent.pop(effect.request, ()):
+                if not self._lost:  # A rank that has been written off may still be reading it.
                     shared_files.recycle(file)
             work.finish(effect.outcome) if isinstance(effect, effects.Finish) else work.release()
 
@@ -349,6 +347,7 @@ class HostTransport(Transport):
             self._peers.popitem()[1].close()
         self._backlog.clear()
         self._works.clear()
+        self._lent.clear()
         self._is_open = False
         # Replacing these two frees what they held.
         self.engine = Engine(self.rank, self.size, b"")
