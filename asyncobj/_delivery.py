@@ -19,7 +19,7 @@ from asyncobj._protocol import requests
 from asyncobj._protocol.requests import Receive, Request
 from asyncobj._receipt import Receipt
 from asyncobj._results import Rule
-from asyncobj._runtime import trace
+from asyncobj._runtime import trace, workers
 from asyncobj._sessions import Session
 from asyncobj._transport.work import Work
 
@@ -45,10 +45,11 @@ class Delivery:
         self.session = session
         self.options = options
         self.work = work = Work(session.transport, request, caller, self._on_finish)
-        self.promise = Promise()
         if type(request.action) is Receive:
-            self.promise = Receipt(request, partial(_give_back, session, work))
-        self.promise.status = work.status
+            self.promise: Promise = Receipt(request, partial(_give_back, session, work))
+        else:
+            self.promise = Promise()
+        self.promise.call = self
         work.is_blocking = is_blocking
         if trace.is_wanted():
             self.promise.trace = work.trace = trace.Trace(request.name, str(request))
@@ -62,6 +63,13 @@ class Delivery:
             with tracer.span("unpickle"):
                 return self._wait()
         return self._wait()
+
+    def status(self) -> str:
+        return self.work.status()
+
+    def hurry(self) -> None:
+        if not self.work.is_blocking:  # A blocking call has had its chance when it was submitted.
+            self.session.transport.hurry(self.work, self._take_on_waiter)
 
     def _wait(self) -> object:
         self.promise.wait(None)
@@ -90,27 +98,43 @@ class Delivery:
 
     def _on_finish(self, outcome: requests.Outcome) -> None:
         """Take the transport's outcome, on the transport's thread."""
+        if self.promise.outcome:
+            return self.work.settle()
         if isinstance(outcome, Exception):
             return self.fail(outcome)
         if isinstance(outcome, int):
             self._end_trace()
             return self._settle(Outcome(outcome))
         self.work.enter("unpickle")
-        sources = self._rule.sources
-        contents = {
-            src: outcome[src] for src in sorted(outcome) if sources is None or src in sources
-        }
+        contents = self._select(outcome)
         if isinstance(self.promise, Receipt):
             self._receive(contents, self.promise)
         elif self.work.is_blocking:
             self.work.settle()
             self.promise.succeed(contents)
-        elif not self._rule.runs_user_code and (
-            loaded := load_quickly(self.work, self.options, contents)
-        ):
-            self._settle(self._caught(lambda: self._build(loaded)))
+        elif loaded := self._load_anywhere(contents):
+            self._settle(self._build_or_fail(loaded))
         else:
             on_worker(partial(self._finish, contents), self.promise, self._thread)
+
+    def _take_on_waiter(self, contents: Contents) -> None:
+        """If this is interrupted before its last line, the transport delivers again."""
+        if not (loaded := self._load_anywhere(self._select(contents))):
+            return workers.submit(partial(self.work.finish, contents))
+        self.session.transport.pending.pop(self.work.request, None)
+        self.promise.settle(self._build_or_fail(loaded))
+        self.work.settle()
+
+    def _select(self, contents: Contents) -> Contents:
+        """Return the contents that the rule needs, in rank order."""
+        sources = self._rule.sources
+        return {src: contents[src] for src in sorted(contents) if sources is None or src in sources}
+
+    def _load_anywhere(self, contents: Contents) -> Loaded | None:
+        """Load the objects if neither they nor the rule run any of the user's code."""
+        if self._rule.runs_user_code:
+            return None
+        return load_quickly(self.work, self.options, contents)
 
     def _finish(self, contents: Contents, may_import: bool) -> None:
         outcome = self._caught(lambda: self._build(self._load(contents, may_import)))
@@ -159,15 +183,7 @@ class Delivery:
         def commit() -> Outcome:
             if unpickled.failed:
                 return Outcome(failed=Failed(unpickled.failed.take(), self.work.request))
-            build = partial(self._build, cast(Loaded, unpickled.value))
-            try:
-                return build()
-            except BaseException:
-                # A fault of the message or the list comes again. An interruption of the caller's
-                # thread does not, and it must not use the message up.
-                if (outcome := self._caught(build)).failed:
-                    return outcome
-                raise
+            return self._build_or_fail(cast(Loaded, unpickled.value))
 
         self.work.settle()
         receipt.offer(commit)
@@ -188,6 +204,20 @@ class Delivery:
             value = self._rule.build(request, loaded.objects)
         self._end_trace()
         return Outcome(value, readiness=readiness)
+
+    def _build_or_fail(self, loaded: Loaded) -> Outcome:
+        """Apply a rule that only fills a list, on a thread that may be interrupted.
+
+        A fault of the objects or of the list comes again at a second try, and is the outcome. An
+        interruption does not, and is raised. The user's code must not run twice, so for that
+        `_unless_interrupted` has to go by the exception's type.
+        """
+        try:
+            return self._build(loaded)
+        except BaseException:
+            if (outcome := self._caught(partial(self._build, loaded))).failed:
+                return outcome
+            raise
 
     def _end_trace(self) -> None:
         """The call has succeeded. A promise that fails ends the trace by itself."""

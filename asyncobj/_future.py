@@ -74,6 +74,8 @@ class Future(torch.futures.Future[T]):
             outcome = self._promise.outcome
             if not (isinstance(error, TimeoutError) or (outcome and outcome.failed)):
                 self._promise.interrupted(self)
+            elif outcome and self._promise.publisher:  # This may have been just about to publish.
+                workers.submit(self._promise.publish)
             raise
 
     def value(self) -> T:
@@ -197,9 +199,9 @@ class Future(torch.futures.Future[T]):
         return self.value()
 
     def __repr__(self) -> str:
-        status, outcome = self._promise.status, self._promise.outcome
+        call, outcome = self._promise.call, self._promise.outcome
         if outcome is None:
-            return f"<asyncobj.Future {status() if status else 'pending'}>"
+            return f"<asyncobj.Future {call.status() if call else 'pending'}>"
         if outcome.failed:
             return f"<asyncobj.Future failed: {type(outcome.failed.copy).__name__}>"
         return "<asyncobj.Future done>"

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from asyncobj._compat.devices import Readiness
 from asyncobj._failures import Failed
@@ -20,6 +20,8 @@ from asyncobj._runtime.trace import Trace
 
 Listener = Callable[[], object]
 
+_LONG_WAIT = 0.1  # Hurrying a call may spin for some ms, which a shorter wait must not risk.
+
 
 class Outcome(NamedTuple):
     value: object = None
@@ -27,8 +29,18 @@ class Outcome(NamedTuple):
     readiness: Readiness | None = None  # What a reader's accelerator stream must wait for.
 
 
+class Call(Protocol):
+    """What is to give a promise its outcome."""
+
+    def status(self) -> str:
+        """Say what the call is waiting for."""
+
+    def hurry(self) -> None:
+        """Do on this thread, which is about to wait, whatever is quicker done here."""
+
+
 class Promise:
-    status: Callable[[], str] | None = None  # Says what the call is waiting for.
+    call: Call | None = None  # This is None again once there is an outcome.
     trace: Trace | None = None
     # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
     publisher: Callable[[Outcome], None] | None = None
@@ -49,7 +61,7 @@ class Promise:
         self._bids.append(outcome)
         self.outcome = self._bids[0]
         del self._bids[1:]
-        self.status = None
+        self.call = None
         if self.outcome is not outcome and outcome.failed:
             outcome.failed.mark_read()
         if self.publisher and not self._gates:
@@ -65,8 +77,14 @@ class Promise:
         return self.settle(Outcome(failed=Failed(error, origin)))
 
     def publish(self) -> None:
-        if self.outcome and (publisher := self.take_publisher()):
-            publisher(self.outcome)
+        if self.outcome and (publisher := self.publisher):
+            try:
+                if self.take_publisher():
+                    publisher(self.outcome)
+            except BaseException:
+                self.publisher = publisher  # A waiter was interrupted, so a worker is to try.
+                workers.submit(self.publish)
+                raise
 
     def take_publisher(self) -> Callable[[Outcome], None] | None:
         """Return the publisher to the first who asks. Popping from a dict is atomic."""
@@ -104,6 +122,8 @@ class Promise:
         gate = threading.Lock()
         try:
             self._gates.append(gate)
+            if (call := self.call) and (limit is None or limit >= _LONG_WAIT):
+                call.hurry()
             while gate.acquire(timeout=_seconds_until(give_up_at)) and self.poll() is None:
                 self.do_chore()
         finally:

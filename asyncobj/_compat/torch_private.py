@@ -87,7 +87,9 @@ def real_tensors(grad_enabled: bool = False) -> Iterator[None]:
 
 
 def complete_future(future: Any, value: object, on_read: Callable[[object], None] | None) -> None:
-    """Complete the C++ side of a future. Each read through torch then calls `on_read` first."""
+    """Complete the C++ side of a future, once. Each read through torch calls `on_read` first."""
+    if NativeFuture.done(future):
+        return
     if on_read:
         future._set_unwrap_func(on_read)
     NativeFuture.set_result(future, value)

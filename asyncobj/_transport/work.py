@@ -115,6 +115,9 @@ class Transport(abc.ABC):
     def withdraw(self, work: Work) -> None:
         """Take back a receive, and keep any message that it was given for the next one."""
 
+    def hurry(self, work: Work, take: Take) -> None:  # noqa: B027
+        """This thread is about to wait for the work, and may do it. If so, `take` must end it."""
+
     def configure(self, context: Context) -> None:  # noqa: B027
         """Apply a channel's limits before this rank has made a call on it."""
 

@@ -1,4 +1,4 @@
-"""Small blocking calls on one machine, which go through shared memory when every rank is there."""
+"""Small calls on one machine, which go through shared memory when every rank waits for them."""
 
 import contextlib
 import random
@@ -13,7 +13,9 @@ import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
 from asyncobj._protocol.engine import Engine
 from asyncobj._transport.host import board, shortcuts
-from tests.support.interrupts import each_line
+from asyncobj._transport.host.transport import HostTransport
+from tests.support.interrupts import each_line, raising
+from tests.support.objects import Unloadable
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
@@ -59,7 +61,7 @@ def test_blocking_asynchronous_large_and_late_calls_pair(rank, size, spin):
             objs = [
                 (step, src, bytes(shared.choices([1, 200_000], [60, 1])[0])) for src in range(size)
             ]
-            options = {"async_op": own.random() < 0.05}
+            options = {"async_op": own.random() < 0.2}
             if own.random() < 0.03:
                 time.sleep(0.003)
             out = [None] * size
@@ -71,6 +73,8 @@ def test_blocking_asynchronous_large_and_late_calls_pair(rank, size, spin):
             else:
                 out, expected = [objs[rank]], [objs[root]]
                 future = asyncobj.broadcast_object_list(out, root, **options)
+            if future and own.random() < 0.7:
+                future.wait()
             futures += [(future, expected)] if future else []
             assert future or out == expected
     assert all(future.wait() == expected for future, expected in futures)
@@ -161,3 +165,65 @@ def test_a_signal_handler_may_make_calls_at_any_line_of_a_blocking_one(rank, siz
                     asyncobj.recv_object_list(out, 1 - rank)
             assert out == [(number, 0), (number, 1)], at_line.where
         assert not at_line.where or heard.pop() == "from the handler"
+
+
+def gather_and_wait(obj, size):
+    return asyncobj.all_gather_object([None] * size, obj, async_op=True).wait(20)
+
+
+@on_ranks(2, machines="0")
+def test_a_call_that_is_waited_for_at_once_needs_no_engine(rank, size):
+    warm_up(size)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(board, "SPIN_PER_RANK", 10)
+        patch.setattr(HostTransport, "_start_unless_tried", lambda *_: None)
+        patch.setattr(Engine, "start", None)
+        dist.barrier()
+        assert gather_and_wait(rank, size) == [0, 1]
+        assert gather_and_wait(torch.tensor(rank), size) == [0, 1]
+        assert Channel().all_reduce(rank + 1).wait() == 3
+        assert not Channel().pending()
+        dist.barrier()
+
+
+@pytest.mark.parametrize("make", [int, torch.tensor])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_wait_that_is_interrupted_at_any_line_harms_nothing(rank, size, make):
+    for number, at_line in each_line(rank, raising(KeyboardInterrupt)):
+        warm_up(size)
+        future = Channel().all_gather(make(number + rank))
+        with contextlib.suppress(KeyboardInterrupt), at_line:
+            future.wait()
+        # This reads through torch, so the call has to end with no further help from this thread.
+        assert torch.futures.wait_all([future]) == [[number, number + 1]], at_line.where
+        assert not Channel().pending(), at_line.where
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_an_interrupted_wait_leaves_a_failure_for_other_readers(rank, size):
+    for _, at_line in each_line(rank, raising(KeyboardInterrupt)):
+        future = Channel().all_gather(Unloadable())
+        with contextlib.suppress(KeyboardInterrupt, KeyError), at_line:
+            future.wait()
+        with pytest.raises(KeyError):
+            torch.futures.wait_all([future])
+
+
+@pytest.mark.parametrize("awaited", ["the same call", "the next call"])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited):
+    futures = []
+
+    def handler():
+        if awaited == "the next call":
+            futures.append(Channel().all_gather(-rank))
+        futures[-1].wait(20)
+
+    for number, at_line in each_line(rank, handler):
+        warm_up(size)
+        futures[:] = [Channel().all_gather((number, rank))]
+        with at_line:
+            assert futures[0].wait(20) == [(number, 0), (number, 1)], at_line.where
+        if awaited == "the next call":
+            following = futures[1] if at_line.where else Channel().all_gather(-rank)
+            assert following.wait(20) == [0, -1], at_line.where

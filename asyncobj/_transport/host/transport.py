@@ -36,7 +36,7 @@ from asyncobj._transport.host.connector import Connector
 from asyncobj._transport.host.link import Link, SocketLink
 from asyncobj._transport.host.peer import Peer
 from asyncobj._transport.host.shortcuts import Shortcuts
-from asyncobj._transport.work import Transport, Work
+from asyncobj._transport.work import Take, Transport, Work
 
 MIN_LINGER = 2.0
 _MAX_SPARE_COPY = 2**28
@@ -91,6 +91,16 @@ class HostTransport(Transport):
         is_possible = self._is_open and self.shortcuts.is_possible(work)
         if not (is_possible and self.shortcuts.attempt(work, self.pending, work.finish)):
             self._io.post(partial(self._resume, work))
+
+    def hurry(self, work: Work, take: Take) -> None:
+        if work.is_started or not (self._is_open and self.shortcuts.is_possible(work)):
+            return
+        try:
+            if not self.shortcuts.attempt(work, self.pending, take):
+                self._io.post(partial(self._resume, work))
+        except BaseException:
+            self._io.post(partial(self._resume, work))
+            raise
 
     def withdraw(self, work: Work) -> None:
         if self._is_open:
