@@ -6,8 +6,7 @@ A link is always read, so a death shows at once and two senders never wait for e
 import errno
 import socket
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from asyncobj._compat import system
 from asyncobj._protocol import wire
@@ -24,16 +23,13 @@ _BATCH_BYTES = 2**19  # The most that one system call moves, which fits the CPU'
 class Owner(Protocol):
     def on_frame(self, frame: Frame | LinkFrame) -> None: ...
 
+    def on_written(self, frame: Frame | LinkFrame) -> None:
+        """A frame that was sent with `confirm` is in the kernel's hands."""
+
     def on_lost(self, loss: Loss) -> None: ...
 
     def flush_soon(self) -> None:
         """Call the link's `flush` once the current events are handled."""
-
-
-class _Outgoing(NamedTuple):
-    frame: Frame | LinkFrame
-    written: Callable[[], object] | None
-    file: SharedFile | None
 
 
 class Link:
@@ -44,25 +40,22 @@ class Link:
     def __init__(self, owner: Owner) -> None:
         self.files: deque[SharedFile | None] = deque()  # These come no later than their frames.
         self._owner = owner
-        self._queue: deque[_Outgoing] = deque()
+        self._queue: deque[tuple[Frame | LinkFrame, bool, SharedFile | None]] = deque()
 
     def send(
-        self,
-        frame: Frame | LinkFrame,
-        written: Callable[[], object] | None = None,
-        file: SharedFile | None = None,
+        self, frame: Frame | LinkFrame, confirm: bool = False, file: SharedFile | None = None
     ) -> None:
-        self._queue.append(_Outgoing(frame, written, file))
+        self._queue.append((frame, confirm, file))
         self._owner.flush_soon()
 
     def flush(self) -> None:
         while self._queue:
-            frame, written, file = self._queue.popleft()
+            frame, confirm, file = self._queue.popleft()
             if file:
                 self.files.append(file)
             self._owner.on_frame(frame)
-            if written:
-                written()
+            if confirm:
+                self._owner.on_written(frame)
 
     def close(self) -> None:
         self._queue.clear()
@@ -84,7 +77,7 @@ class SocketLink(Link):
         self._unparsed = bytearray()
         self._batch = memoryview(b"")  # The bytes of the frames that are being written.
         self._batch_file: SharedFile | None = None
-        self._batch_written: list[Callable[[], object]] = []
+        self._to_confirm: list[Frame | LinkFrame] = []  # Those of the batch that asked for it.
         self._can_write = True
         self._is_ending = False
         self._is_watching = False
@@ -114,7 +107,7 @@ class SocketLink(Link):
             self._can_write = False  # The reader reports the loss, after what the peer sent first.
         if not self._can_write:
             self._queue.clear()
-            self._batch, self._batch_file, self._batch_written = memoryview(b""), None, []
+            self._batch, self._batch_file, self._to_confirm = memoryview(b""), None, []
         self._watch_writes(bool(self._batch))
 
     def end(self) -> None:
@@ -142,19 +135,19 @@ class SocketLink(Link):
             raise BlockingIOError from None
         self._batch, self._batch_file = self._batch[count:], None
         if not self._batch:
-            callbacks, self._batch, self._batch_written = self._batch_written, memoryview(b""), []
-            for written in callbacks:
-                written()
+            written, self._batch, self._to_confirm = self._to_confirm, memoryview(b""), []
+            for frame in written:
+                self._owner.on_written(frame)
 
     def _refill(self) -> None:
         """Take frames for one system call, which can pass only one file."""
         pieces, nbytes = [], 0
         while self._queue and nbytes < _BATCH_BYTES and not self._batch_file:
-            frame, written, self._batch_file = self._queue.popleft()
+            frame, confirm, self._batch_file = self._queue.popleft()
             pieces.append(wire.pack(frame))
             nbytes += len(pieces[-1])
-            if written:
-                self._batch_written.append(written)
+            if confirm:
+                self._to_confirm.append(frame)
         self._batch = memoryview(b"".join(pieces))
 
     def _watch_writes(self, wanted: bool) -> None:

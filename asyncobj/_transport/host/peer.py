@@ -29,7 +29,7 @@ _SEALED = 2  # The channel of a parcel that holds frames.
 _ENGINE_FRAMES = frozenset(get_args(Frame))
 _ACKNOWLEDGED = (frames.Message, frames.Body)
 
-Confirm = Callable[[], object] | None
+_Outgoing = tuple[Frame, bool]  # With whether the engine wants to hear that it has been sent.
 
 
 class Host(Protocol):
@@ -65,22 +65,21 @@ class Peer:
         self._failed_ways: set[Way] = set()
         self._sender = Sender(self)
         self._receiver = Receiver(self, host.rank)
-        self._unacknowledged: deque[Confirm] = deque()
+        self._unacknowledged: deque[_Outgoing] = deque()
         self._to_acknowledge = 0
-        self._to_seal: list[tuple[Frame, Confirm]] = []
+        self._to_seal: list[_Outgoing] = []
 
     def transmit(self, frame: Frame | Parcel, confirm: bool) -> None:
-        sent = partial(self._on_sent, frame) if confirm else None
         if isinstance(frame, Parcel):
-            self._sender.send(frame, partial(self._on_sent, frame))
+            self._sender.send(frame, partial(self.on_written, frame))
         elif self.is_sealed:
-            self._to_seal.append((frame, sent))
+            self._to_seal.append((frame, confirm))
             self.flush_soon()
         elif self._is_remote and isinstance(frame, _ACKNOWLEDGED):
-            self._unacknowledged.append(sent)
+            self._unacknowledged.append((frame, confirm))
             self.link.send(frame)
         else:
-            self.link.send(frame, sent)
+            self.link.send(frame, confirm)
 
     def say_goodbye(self, exits: bool) -> None:
         if isinstance(self.link, SocketLink):
@@ -101,6 +100,10 @@ class Peer:
 
     def flush_soon(self) -> None:
         self._io.unflushed[self._flush] = None
+
+    def on_written(self, frame: Frame | LinkFrame | Parcel) -> None:
+        self._host.engine.sent(self._rank, frame)  # type: ignore[arg-type]
+        self._host.apply_soon()
 
     def on_lost(self, loss: Loss) -> None:
         self._host.lose(self._rank, loss)
@@ -167,7 +170,7 @@ class Peer:
             return
         match frame:
             case link_frames.Ack():
-                _call_all([self._unacknowledged.popleft() for _ in range(frame.messages)])
+                self._confirm([self._unacknowledged.popleft() for _ in range(frame.messages)])
             case link_frames.Manifest():
                 self._receiver.on_manifest(frame)
             case link_frames.Piece():
@@ -189,9 +192,10 @@ class Peer:
             case link_frames.Goodbye():
                 self.on_lost(Loss(Cause.CLOSED, "it has closed this group, and has not died"))
 
-    def _on_sent(self, frame: Frame | Parcel) -> None:
-        self._host.engine.sent(self._rank, frame)
-        self._host.apply_soon()
+    def _confirm(self, arrived: list[_Outgoing]) -> None:
+        for frame, confirm in arrived:
+            if confirm:
+                self.on_written(frame)
 
     def _flush(self) -> None:
         if self._is_open:
@@ -207,10 +211,4 @@ class Peer:
             batch, self._to_seal = self._to_seal, []
             data = memoryview(bytearray().join(wire.pack(frame) for frame, _ in batch))
             parcel = Parcel(_SEALED, 0, self._host.rank, Payload([len(data)], [data]))
-            self._sender.send(parcel, partial(_call_all, [sent for _, sent in batch]))
-
-
-def _call_all(callbacks: list[Confirm]) -> None:
-    for callback in callbacks:
-        if callback:
-            callback()
+            self._sender.send(parcel, partial(self._confirm, batch))
