@@ -51,14 +51,22 @@ class _Pool:
             threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
 
     def _serve(self) -> None:
-        while job := self._wait_for_job():
-            if self.blocking or (any(self._queues) and not self.is_watched):
+        me = threading.current_thread()
+        while job := self._next_of_burst(me) or self._wait_for_job(me):
+            if self.blocking or (not self.is_watched and any(self._queues)):
                 self.summon()
             run_logged(job)
             del job
 
-    def _wait_for_job(self) -> Job | None:
-        me = threading.current_thread()
+    def _next_of_burst(self, me: threading.Thread) -> Job | None:
+        """Go from one quick job to the next without becoming idle, if nothing else is queued."""
+        with self._lock:
+            if not self.jobs or self.callbacks or self.blocking or me not in self._running:
+                return None
+            self._running[me] = time.monotonic()
+            return self.jobs.popleft()
+
+    def _wait_for_job(self, me: threading.Thread) -> Job | None:
         idle_since = time.monotonic()
         while True:
             with self._lock:
