@@ -1,17 +1,17 @@
 """The writing end of a future: an outcome that is set once and never changes.
 
 Any thread may set it, and that runs none of the user's code. There is no lock, so a signal handler
-or Ctrl-C may come at any line: the first entry of a list wins, and each side writes its own flag
-before it reads the other's.
+or Ctrl-C may come at any line: `dict.setdefault` and `dict.pop` are atomic, and each side writes
+its own flag before it reads the other's.
 """
 
 import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from asyncobj._compat.devices import Readiness
 from asyncobj._failures import Failed
@@ -40,27 +40,26 @@ class Call(Protocol):
 
 
 class Promise:
+    outcome: Outcome | None = None
     call: Call | None = None  # This is None again once there is an outcome.
     trace: Trace | None = None
     # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
     publisher: Callable[[Outcome], None] | None = None
     _chore: Listener | None = None
+    # Each of these is made at its first use. With thousands of calls in flight, most of the time
+    # goes to the cyclic collector, whose work grows with the number of containers.
+    awaits: Collection[Listener] = ()  # One entry for each await that is in progress.
+    _listeners: Collection[Listener] = ()
+    _gates: Collection[threading.Lock] = ()  # One for each thread that is waiting.
 
     def __init__(self) -> None:
-        self.outcome: Outcome | None = None
-        self.awaits: set[Listener] = set()  # One entry for each await that is in progress.
-        self._bids: list[Outcome] = []
-        self._listeners: list[Listener] = []
-        self._gates: list[threading.Lock] = []  # One for each thread that is waiting.
         self._pid = process.pid
 
     def settle(self, outcome: Outcome) -> bool:
         """Set the outcome, unless there is one. Return whether this did."""
         if self.trace and outcome.failed and self.outcome is None:
             self.trace.end(f"failed ({type(outcome.failed.copy).__name__})")
-        self._bids.append(outcome)
-        self.outcome = self._bids[0]
-        del self._bids[1:]
+        self.__dict__.setdefault("outcome", outcome)
         self.call = None
         if self.outcome is not outcome and outcome.failed:
             outcome.failed.mark_read()
@@ -87,24 +86,23 @@ class Promise:
                 raise
 
     def take_publisher(self) -> Callable[[Outcome], None] | None:
-        """Return the publisher to the first who asks. Popping from a dict is atomic."""
+        """Return the publisher to the first who asks."""
         return self.__dict__.pop("publisher", None)  # type: ignore[no-any-return]
 
     def listen(self, listener: Listener) -> None:
         """Call `listener` once done, on any thread. It must be quick and run no user code."""
-        self._listeners.append(listener)
+        self._list("_listeners").append(listener)
         if self.outcome is not None:
             self.notify()
 
     def unlisten(self, listener: Listener) -> None:
-        with contextlib.suppress(ValueError):
-            self._listeners.remove(listener)
+        _discard(self._list("_listeners"), listener)
 
     def notify(self) -> None:
         self.open_gates()
         while self._listeners:
             try:
-                listener = self._listeners.pop(0)
+                listener = self._list("_listeners").pop(0)
             except IndexError:  # Another thread has taken the last one.
                 return
             listener()
@@ -119,16 +117,15 @@ class Promise:
             return outcome
         self._check_can_wait()
         give_up_at = None if limit is None else time.monotonic() + limit
-        gate = threading.Lock()
+        gate, gates = threading.Lock(), self._list("_gates")
         try:
-            self._gates.append(gate)
+            gates.append(gate)
             if (call := self.call) and (limit is None or limit >= _LONG_WAIT):
                 call.hurry()
             while gate.acquire(timeout=_seconds_until(give_up_at)) and self.poll() is None:
                 self.do_chore()
         finally:
-            with contextlib.suppress(ValueError):
-                self._gates.remove(gate)
+            _discard(gates, gate)
             self.publish()
         return self.poll()
 
@@ -163,16 +160,19 @@ class Promise:
 
     def begin_await(self, ring: Listener) -> None:
         """Call `ring` once `poll` has something to return."""
-        self.awaits.add(ring)
+        self._list("awaits").append(ring)
         self.listen(ring)
 
     def end_await(self, ring: Listener, is_cancelled: bool) -> None:
-        self.awaits.discard(ring)
+        _discard(self._list("awaits"), ring)
         self.unlisten(ring)
 
     def interrupted(self, future: object) -> None:
         """A `wait` on `future` was cut short, perhaps just as it was to publish or to notify."""
         self.listen(partial(workers.submit, self.publish))
+
+    def _list(self, name: str) -> list[Any]:
+        return self.__dict__.setdefault(name, [])  # type: ignore[no-any-return]
 
     def _check_can_wait(self) -> None:
         if self._pid != process.pid:
@@ -181,6 +181,11 @@ class Promise:
             raise RuntimeError("the interpreter is shutting down, so this call can no longer end")
         if io_thread.is_io_thread():
             raise RuntimeError("a finalizer that runs on asyncobj's own thread cannot wait for it")
+
+
+def _discard(items: list[object], item: object) -> None:
+    with contextlib.suppress(ValueError):
+        items.remove(item)
 
 
 def _seconds_until(when: float | None) -> float:

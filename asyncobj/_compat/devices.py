@@ -52,10 +52,13 @@ class Caller(NamedTuple):
         return contextlib.nullcontext() if self.stream is None else _on_stream(self.stream)
 
 
+_HOST_CALLERS = Caller(False), Caller(True)  # Every call needs one, so they are made once.
+
+
 def caller() -> Caller:
     kind = accelerator()
     if not (kind and _start_test(kind)()):  # Choosing a device would have started it.
-        return Caller(torch.is_grad_enabled())
+        return _HOST_CALLERS[torch.is_grad_enabled()]
     index = torch.accelerator.current_device_index()
     in_use = torch_private.has_context(kind, index)  # Asking for a stream can open a context.
     stream = torch.accelerator.current_stream(index) if in_use else None

@@ -5,7 +5,7 @@ same tree, so on each rank a channel's calls finish their sizes in the order of 
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from asyncobj._protocol import agreement, operations
@@ -37,6 +37,16 @@ _JOIN_CONTEXT = Context("", 0, math.inf, 0)
 _Frames = dict[tuple[int, int], Sizes]  # By round and sender.
 
 
+class Payloads:
+    """The progress of a collective's large objects."""
+
+    def __init__(self) -> None:
+        self.own: dict[int, Payload] = {}  # By destination.
+        self.landed: dict[int, Content] = {}  # By origin.
+        self.awaited: dict[int, int] = {}  # For each origin, the peer that brings its payload.
+        self.unsent: set[tuple[int, int]] = set()  # As peer and origin.
+
+
 class Call:
     """The progress of one collective on this rank. Only the engine's thread writes to it."""
 
@@ -47,22 +57,24 @@ class Call:
         self.turn = turn
         self.inbox = inbox
         self.parts: list[Part] = []
-        self.payloads: dict[int, Payload] = {}  # This rank's own, by destination.
         self.round = 0
         self.exchange: Exchange | None = None  # The round in progress.
+        self.unsent_sizes: list[int] = []  # The peer of each such frame.
         self.has_sizes = False
+        self.payloads: Payloads | None = None  # Most calls have none.
         self.is_aborted = False
-        self.contents: dict[int, Content] = {}  # By origin.
-        self.awaited: dict[int, int] = {}  # For each origin of a payload, the peer that brings it.
-        self.staged: set[int] = set()  # The origins whose accelerator was still to write it.
-        self.unsent_sizes: defaultdict[int, int] = defaultdict(int)
-        self.unsent_parcels: set[tuple[int, int]] = set()  # As peer and origin.
+
+    def with_payloads(self) -> Payloads:
+        self.payloads = self.payloads or Payloads()
+        return self.payloads
 
     def needs(self) -> set[int]:
         """Return the peers without which this call cannot go on."""
         exchange = self.exchange  # Another thread may be asking, for a future's repr.
-        peers = {*self.awaited.values(), *(peer for peer, _ in list(self.unsent_parcels))}
-        return peers | exchange.unheard if exchange else peers
+        peers = set(exchange.unheard) if exchange else set()
+        if payloads := self.payloads:
+            peers.update(payloads.awaited.values(), [peer for peer, _ in list(payloads.unsent)])
+        return peers
 
 
 class Collectives:
@@ -134,17 +146,19 @@ class Collectives:
 
     def on_landed(self, parcel: Parcel, content: Content) -> None:
         if call := self.calls.get((parcel.channel, parcel.turn)):
-            call.contents[parcel.src] = content
-            call.awaited.pop(parcel.src, None)
+            payloads = call.with_payloads()
+            payloads.landed[parcel.src] = content
+            payloads.awaited.pop(parcel.src, None)
             self._advance(call)
 
     def on_sent(self, peer: int, frame: Sizes | Parcel) -> None:
         if call := self.calls.get((frame.channel, frame.turn)):
-            if isinstance(frame, Sizes):
-                call.unsent_sizes[peer] -= 1
-            else:
-                call.unsent_parcels.discard((peer, frame.src))
-            self._advance(call)
+            if isinstance(frame, Parcel):
+                call.with_payloads().unsent.discard((peer, frame.src))
+            elif peer in call.unsent_sizes:
+                call.unsent_sizes.remove(peer)
+            if not call.exchange:  # A round goes on only by what it hears.
+                self._advance(call)
 
     def on_lost(self, peer: int) -> None:
         loss = self._losses.down[peer]
@@ -183,7 +197,7 @@ class Collectives:
             else:
                 kind = Kind.STAGED if encoded.is_staged else Kind.OFFER
                 call.parts.append(Part(kind, self._rank, dst))
-                call.payloads[dst] = encoded
+                call.with_payloads().own[dst] = encoded
         return call
 
     def _begin(self, call: Call) -> None:
@@ -206,7 +220,7 @@ class Collectives:
             if exchange.unheard:
                 break
             for peer, parts in exchange.advance().items():
-                call.unsent_sizes[peer] += 1
+                call.unsent_sizes.append(peer)
                 frame = Sizes(call.channel, call.turn, call.round, exchange.signature, parts)
                 self._effects.append(Transmit(peer, frame, confirm=True))
             if exchange.is_over:
@@ -214,12 +228,13 @@ class Collectives:
                 self._judge(call, exchange.result())
         if self._losses.down and self._write_off_lost_peers(call):
             self.abort_doomed()
-        if call.unsent_parcels or (call.channel, call.turn) not in self.calls:
+        payloads = call.payloads
+        if (payloads and payloads.unsent) or (call.channel, call.turn) not in self.calls:
             return
         if call.is_aborted:
             del self.calls[call.channel, call.turn]
             self._effects.append(Release(call.request))
-        elif call.has_sizes and not call.awaited and not any(call.unsent_sizes.values()):
+        elif call.has_sizes and not call.unsent_sizes and not (payloads and payloads.awaited):
             self._finish(call)
 
     def _judge(self, call: Call, parts: list[Part]) -> None:
@@ -260,26 +275,22 @@ class Collectives:
     def _move_payloads(self, call: Call) -> None:
         assert self.layout
         self._effects.append(Moving(call.request))
-        rank, keeps_own = self._rank, call.action.keeps_own
+        rank, keeps_own, payloads = self._rank, call.action.keeps_own, call.with_payloads()
         for kind, src, dst, _ in call.parts:
-            if kind == Kind.INLINE or src in call.contents or (src == rank and not keeps_own):
+            if kind == Kind.INLINE or src in payloads.landed or (src == rank and not keeps_own):
                 continue
-            call.awaited[src] = self.layout.route(src, rank).source if dst == EVERYONE else src
-            self._effects.append(Connect(call.awaited[src]))
-            if kind == Kind.STAGED:
-                call.staged.add(src)
+            payloads.awaited[src] = self.layout.route(src, rank).source if dst == EVERYONE else src
+            self._effects.append(Connect(payloads.awaited[src]))
         # Each rank begins with its successor, so that no receiver has everyone at once.
-        for dst in sorted(call.payloads, key=lambda dst: (dst <= rank, dst)):
-            peers = [dst]
+        for dst in sorted(payloads.own, key=lambda dst: (dst <= rank, dst)):
+            parcel, peers = Parcel(call.channel, call.turn, rank, payloads.own[dst]), [dst]
             if dst == EVERYONE:
                 peers = self.layout.route(rank, rank).onward + [rank] * keeps_own
             for peer in peers:
-                self._send_parcel(
-                    call, peer, Parcel(call.channel, call.turn, rank, call.payloads[dst])
-                )
+                self._send_parcel(call, peer, parcel)
 
     def _send_parcel(self, call: Call, peer: int, parcel: Parcel) -> None:
-        call.unsent_parcels.add((peer, parcel.src))
+        call.with_payloads().unsent.add((peer, parcel.src))
         self._effects.append(Transmit(peer, parcel, confirm=True))
 
     def _write_off_lost_peers(self, call: Call) -> bool:
@@ -289,9 +300,9 @@ class Collectives:
         for peer in needed:
             self._losses.doom(peer, call.channel, call.turn)
         # A child that sent its sizes and left has done its part, unless a payload is due to it.
-        for peer in call.unsent_sizes.keys() & down.keys():
-            del call.unsent_sizes[peer]
-        call.unsent_parcels = {pair for pair in call.unsent_parcels if pair[0] not in down}
+        call.unsent_sizes = [peer for peer in call.unsent_sizes if peer not in down]
+        if payloads := call.payloads:
+            payloads.unsent = {pair for pair in payloads.unsent if pair[0] not in down}
         return bool(needed)
 
     def _finish(self, call: Call) -> None:
@@ -312,7 +323,7 @@ class Collectives:
         call.is_aborted = True
         call.exchange = None
         # Payloads that are on their way still go out, and may be reading memory that was lent.
-        is_held = bool(call.unsent_parcels)
+        is_held = bool(call.payloads and call.payloads.unsent)
         if not is_held:
             del self.calls[call.channel, call.turn]
         if call is not self._join:
@@ -323,7 +334,7 @@ class Collectives:
 
 
 def _outcome(call: Call) -> dict[int, Content] | Exception:
-    contents = call.contents
+    contents = call.payloads.landed if call.payloads else {}
     for kind, src, _, data in call.parts:
         if kind == Kind.INLINE:
             contents[src] = data

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Mapping
 
 from asyncobj._errors import DeadlineError, name_ranks
-from asyncobj._protocol.collectives import Call, Collectives
+from asyncobj._protocol.collectives import Call, Collectives, Payloads
 from asyncobj._protocol.effects import Announce, Effect, Finish, Survey, Turns, Wake, Warn
+from asyncobj._protocol.frames import Kind
 from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.outbox import Outbox
 from asyncobj._protocol.requests import Receive, Request, Send
@@ -115,8 +116,9 @@ class Deadlines:
             late = {rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.turn}
             if late:
                 return late, f"{name_ranks(late)}, which had not made the call"
-        busy = call.staged & call.awaited.keys()
-        if any(payload.is_staged for payload in call.payloads.values()):
+        payloads = call.payloads or Payloads()
+        busy = {part.src for part in call.parts if part.kind == Kind.STAGED} & set(payloads.awaited)
+        if any(payload.is_staged for payload in payloads.own.values()):
             busy = {self._rank}
         if busy:
             return busy, f"{name_ranks(busy)}, whose accelerator was busy when it made the call"

@@ -243,7 +243,7 @@ def match_by_timing(monkeypatch):
 
     def planted(self, parcel, content):
         for call in self.calls.values():
-            if parcel.src in call.awaited:
+            if parcel.src in call.with_payloads().awaited:
                 parcel = parcel._replace(channel=call.channel, turn=call.turn)
         on_landed(self, parcel, content)
 
