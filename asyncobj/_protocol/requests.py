@@ -14,6 +14,7 @@ ANY_SIGNATURE = 0  # A forfeit's signature.
 NO_INDEX = -1
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
+MAX_INLINE = 257 * 1024  # This admits 256 KiB of data with its pickle.
 
 
 def digest(*values: object) -> int:
@@ -128,9 +129,9 @@ Outcome = Mapping[int, Content] | int | Exception  # What came by source, an ind
 def inline_limit(action: Action, size: int) -> int:
     """Return the most bytes that an object may have and still travel inside a frame."""
     if isinstance(action, Send):
-        return 257 * 1024  # This admits 256 KiB of data with its pickle.
+        return MAX_INLINE
     # An inner rank of the tree handles every rank's object, so the limit falls as the group grows.
-    return max(2 * 1024, 512 * 1024 // max(size, 4))
+    return max(2 * 1024, 2 * MAX_INLINE // max(size, 2))
 
 
 def describe_terms(action: Collective, weights_only: bool) -> str:

@@ -18,10 +18,10 @@ from collections.abc import Mapping
 
 from asyncobj._compat import system
 from asyncobj._protocol import wire
-from asyncobj._protocol.requests import EVERYONE
+from asyncobj._protocol.requests import EVERYONE, MAX_INLINE
 
 MAX_RANKS = 64
-SLOT_BYTES = 2**20  # Any call's inline objects fit. Only the pages that are written take memory.
+SLOT_BYTES = 4 * MAX_INLINE  # Any call's inline objects fit. Only written pages take memory.
 SPIN_PER_RANK = 0.0005  # Ranks that share a core each need their turn on it.
 
 # The turn plus one, so that zeros mean nothing, the signature, the destination, the data's length
