@@ -74,9 +74,16 @@ def without_dispatch_modes() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 
-@contextlib.contextmanager
-def real_tensors(grad_enabled: bool = False) -> Iterator[None]:
+def real_tensors(grad_enabled: bool = False) -> AbstractContextManager[None]:
     """Make ordinary tensors, which any thread may write to, whatever modes the caller is in."""
+    is_in_mode = in_dispatch_mode() or torch.is_inference_mode_enabled()
+    if is_in_mode or torch.is_grad_enabled() != grad_enabled:
+        return _outside_modes(grad_enabled)
+    return contextlib.nullcontext()  # Changing modes takes longer than loading a small object.
+
+
+@contextlib.contextmanager
+def _outside_modes(grad_enabled: bool) -> Iterator[None]:
     # Leaving inference mode turns gradients on, so the grad mode must come after it.
     with (
         without_dispatch_modes(),

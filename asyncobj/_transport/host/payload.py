@@ -10,7 +10,7 @@ import torch
 from asyncobj._codec import memory
 from asyncobj._codec.dump import Capture
 from asyncobj._codec.load import Segment
-from asyncobj._compat import devices, torch_private
+from asyncobj._compat import devices
 from asyncobj._protocol.requests import Failure
 from asyncobj._transport.host import shared_files
 from asyncobj._transport.host.shared_files import SharedFile
@@ -80,7 +80,6 @@ def from_host(capture: Capture, copy: bool) -> Payload:
     return payload
 
 
-@torch_private.real_tensors()
 def from_accelerator(capture: Capture, copy: bool) -> tuple[Payload, devices.Readiness]:
     """Queue copies to the host behind the work on the caller's streams, and do not wait."""
     tensors = [segment for segment in capture.segments if isinstance(segment, torch.Tensor)]

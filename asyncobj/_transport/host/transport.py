@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
+from asyncobj._compat import torch_private
 from asyncobj._errors import AsyncObjError, ClosedError
 from asyncobj._failures import describe
 from asyncobj._protocol import effects
@@ -71,8 +72,10 @@ class HostTransport(Transport):
         contribution: dict[int, Encoded] = {}
         for dst, capture in captures.items():
             if capture.uses_accelerator:
-                contribution[dst], copied = staged = payload.from_accelerator(capture, copy)
-                completion.when(copied.has_run, partial(self._on_staged, work, staged[0]))
+                with torch_private.real_tensors():
+                    staged, copied = payload.from_accelerator(capture, copy)
+                contribution[dst] = staged
+                completion.when(copied.has_run, partial(self._on_staged, work, staged))
             elif capture.nbytes <= limit:
                 contribution[dst] = inline.join(capture)
             else:
