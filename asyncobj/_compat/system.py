@@ -99,7 +99,8 @@ def grow_memory_file(descriptor: int, nbytes: int) -> None:
     Linux gives a shared file huge pages only on request, since version 6.1. A step that fails here
     leaves ordinary pages, which work as well.
     """
-    start, stop = (n - n % _HUGE_PAGE for n in (os.fstat(descriptor).st_size, nbytes))
+    start = os.fstat(descriptor).st_size // _HUGE_PAGE * _HUGE_PAGE
+    stop = (nbytes + _HUGE_PAGE * 3 // 4) // _HUGE_PAGE * _HUGE_PAGE  # A quarter of a page pays.
     if start >= stop:
         return
     for end in range(start + _HUGE_PAGE, stop + 1, _HUGE_PAGE):
