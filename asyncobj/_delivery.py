@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, cast
 
+from asyncobj._codec.interpreter import quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._failures import Failed, detach
 from asyncobj._loading import Contents, Loaded, load_fully, load_quickly, on_worker
@@ -195,7 +196,11 @@ class Delivery:
         request, caller = self.work.request, self.work.caller
         readiness = loaded.readiness
         if self._rule.runs_user_code:
-            with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
+            with (
+                torch_private.real_tensors(caller.grad_enabled),
+                caller.on_stream(),
+                quick_switches(),
+            ):
                 value = self._rule.build(request, loaded.objects)
                 readiness = devices.mark_result(
                     value, tensors=readiness.tensors if readiness else ()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from asyncobj._codec import inline, load
-from asyncobj._codec.interpreter import quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._options import Options
 from asyncobj._promise import Promise
@@ -69,11 +68,10 @@ def on_worker(job: Callable[[bool], None], promise: Promise, calling_thread: int
     """Run a job that unpickles for `promise`. It is told whether it may wait for import locks."""
 
     def run() -> None:
-        with quick_switches():
-            if not call_site.is_importing(calling_thread):
-                job(True)
-            elif not _leave_to_waiter(run_on_waiter, promise, calling_thread):
-                job(not call_site.is_importing(calling_thread))
+        if not call_site.is_importing(calling_thread):
+            job(True)
+        elif not _leave_to_waiter(run_on_waiter, promise, calling_thread):
+            job(not call_site.is_importing(calling_thread))
 
     def run_on_waiter() -> None:
         try:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from asyncobj._runtime import workers
 from asyncobj._runtime.process import shared
 
 
@@ -73,5 +74,5 @@ def collector_paused() -> contextlib.AbstractContextManager[None]:
 
 
 def quick_switches() -> contextlib.AbstractContextManager[None]:
-    """Making a tensor releases the GIL, which a busy thread would then keep for 5 ms each time."""
-    return shared(_SwitchInterval).held()
+    """Let a worker get the GIL back soon. A busy thread would keep it 5 ms for each tensor."""
+    return shared(_SwitchInterval).held() if workers.is_worker() else contextlib.nullcontext()

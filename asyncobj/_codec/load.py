@@ -16,7 +16,7 @@ import torch
 
 from asyncobj._codec import memory
 from asyncobj._codec.batches import Batch
-from asyncobj._codec.interpreter import collector_paused
+from asyncobj._codec.interpreter import collector_paused, quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import wire
 
@@ -66,7 +66,8 @@ class Arrival:
         is_large = sum(len(segments[0]) for segments in objects) >= _MANY_OBJECTS
         token = _arrival.set(self)
         try:
-            with collector_paused() if is_large else contextlib.nullcontext():
+            # The collector resumes last, since threads that wake often would slow its long pass.
+            with collector_paused() if is_large else contextlib.nullcontext(), quick_switches():
                 loaded = [self._load(segments) for segments in objects]
         finally:
             _arrival.reset(token)

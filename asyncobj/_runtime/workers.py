@@ -149,6 +149,10 @@ def stop(timeout: float, drop_callbacks: bool = False) -> bool:
     return not others
 
 
+def is_worker() -> bool:
+    return threading.current_thread().name == _NAME
+
+
 def _other_workers() -> list[threading.Thread]:
     me = threading.current_thread()
     return [t for t in threading.enumerate() if t.name == _NAME and t.is_alive() and t is not me]
