@@ -1,8 +1,7 @@
 """Shared memory in which the ranks of one machine make small collectives as they wait.
 
-Each rank writes its part into a slot of its own and reads the others' until all are there, with no
-thread or socket in between. A slot counts only if its checksum holds, so no fence is needed and a
-half-written one is harmless. Reading changes nothing, so Ctrl-C may come at any line.
+Each rank writes its part into a cell of its own and reads the others' until all are there, with no
+thread or socket in between.
 
 The board is only a shortcut. A rank that tires of waiting marks itself stuck and makes the same
 turn in its engine, which has the deadlines and sees the losses. That call ends by whichever way is
@@ -13,42 +12,38 @@ import itertools
 import mmap
 import struct
 import time
-import zlib
 from collections.abc import Mapping
 
 from asyncobj._compat import system
 from asyncobj._protocol import wire
-from asyncobj._protocol.requests import EVERYONE, MAX_INLINE
+from asyncobj._protocol.requests import EVERYONE
+from asyncobj._transport.host import cell
 
 MAX_RANKS = 64
-SLOT_BYTES = 4 * MAX_INLINE  # Any call's inline objects fit. Only written pages take memory.
 SPIN_PER_RANK = 0.0005  # Ranks that share a core each need their turn on it.
 
-# The turn plus one, so that zeros mean nothing, the signature, the destination, the data's length
-# and a checksum of all these and the data.
-_HEAD = struct.Struct("<qqiII")
+_TERMS = struct.Struct("<qq")  # The signature and the destination. The serial is the turn plus 1.
 _ONE_EACH, _NOBODY = -2, -3  # Destinations beside a rank and EVERYONE.
 
 
 def file_bytes(size: int) -> int:
-    return 2 * size * (8 + SLOT_BYTES)
+    return 2 * size * (8 + cell.BYTES)
 
 
 class Board:
     def __init__(self, descriptor: int, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._memory = mmap.mmap(descriptor, file_bytes(size))
-        marks = memoryview(self._memory)[: 16 * size].cast("q")
+        memory = mmap.mmap(descriptor, file_bytes(size))
+        marks = memoryview(memory)[: 16 * size].cast("q")
         # By rank: 1 once it has the board, and then the latest turn made without it, plus 2.
         self._declined = marks[:size]
-        # By rank: the turn whose slots it has yet to read, plus 1.
+        # By rank: the turn whose cells it has yet to read, plus 1.
         self._stuck = marks[size:]
-        # Turns alternate between two sets of slots. Nobody can be two turns ahead of a reader,
+        # Turns alternate between two sets of cells. Nobody can be two turns ahead of a reader,
         # unless that reader is stuck.
-        self._slots = [
-            [16 * size + (2 * src + parity) * SLOT_BYTES for src in range(size)]
-            for parity in (0, 1)
-        ]
+        starts = range(16 * size, len(memory), cell.BYTES)
+        cells = [cell.Cell(memory, at, _TERMS) for at in starts]
+        self._cells = cells[:size], cells[size:]
         self._declined[rank] = 1
 
     def is_open(self, turn: int) -> bool:
@@ -73,20 +68,18 @@ class Board:
             dst, data = _ONE_EACH, b"".join([ends, *objects.values()])
         else:
             dst, data = next(iter(objects.items()), (_NOBODY, b""))
-        at, terms = self._slots[turn & 1][self._rank], (turn + 1, signature, dst, len(data))
-        self._memory[at + _HEAD.size : at + _HEAD.size + len(data)] = data
-        self._memory[at : at + _HEAD.size] = _HEAD.pack(*terms, _checksum(terms, data))
+        self._cells[turn & 1][self._rank].write(turn + 1, (signature, dst), data)
 
     def collect(self, turn: int, signature: int, patience: float = 0) -> dict[int, bytes] | None:
         """Return what each rank has for this one, or None unless all have made the same call."""
         contents, give_up_at = {}, None
-        for src, at in enumerate(self._slots[turn & 1]):
-            while (slot := self._read(at, turn)) is None:
+        for src, source in enumerate(self._cells[turn & 1]):
+            while (record := source.read(turn + 1)) is None:
                 give_up_at = give_up_at or time.monotonic() + patience
                 if time.monotonic() >= give_up_at or max(self._declined) >= turn + 2:
                     return None
                 system.yield_processor()
-            theirs, dst, data = slot
+            (theirs, dst), data = record
             if theirs != signature:
                 return None
             if dst == EVERYONE or dst == self._rank:
@@ -96,16 +89,3 @@ class Board:
                 bounds = (0, *wire.parse_numbers(data[:start]))
                 contents[src] = data[start + bounds[self._rank] : start + bounds[self._rank + 1]]
         return contents
-
-    def _read(self, at: int, turn: int) -> tuple[int, int, bytes] | None:
-        written, signature, dst, length, checksum = _HEAD.unpack_from(self._memory, at)
-        if written != turn + 1:
-            return None
-        data = self._memory[at + _HEAD.size : at + _HEAD.size + min(length, SLOT_BYTES)]
-        if _checksum((written, signature, dst, length), data) != checksum:
-            return None
-        return signature, dst, data
-
-
-def _checksum(terms: tuple[int, ...], data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(_HEAD.pack(*terms, 0)))

@@ -170,8 +170,7 @@ class Shortcuts:
 
     def _send(self, work: Work, action: Send, data: bytes) -> bool:
         request, outgoing = work.request, self._outgoing.get(action.peer)
-        most = min(slot.MAX_BYTES, window(request.context, self._size))
-        if not outgoing or len(data) > most or not outgoing.is_free:
+        if not outgoing or len(data) > window(request.context, self._size) or not outgoing.is_free:
             return False
         sending = _Sending(outgoing, outgoing.written + 1)
         work.launched.append(sending)

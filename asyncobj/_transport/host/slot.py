@@ -2,25 +2,21 @@
 
 A message that has been written is sent: the receiver has the memory mapped, and takes it either on
 the thread of a blocking receive or on its I/O thread. The slot says how many messages went by the
-link before it, which gives it its place in the order. As on the board, a checksum stands in for
-fences.
+link before it, which gives it its place in the order.
 """
 
 import mmap
 import struct
 import time
-import zlib
 from typing import NamedTuple
 
-FILE_BYTES = 2**19  # Only the pages that are written take memory.
+from asyncobj._transport.host import cell
 
-_HEAD = struct.Struct("<qI")  # The count of messages written, and the checksum.
-_TERMS = struct.Struct("<qqqI?")  # The fields of a Note, with the data's length for its data.
-_HEAD_AT = 64  # The receiver's marks come first, in a cache line of their own.
-_BODY_AT = _HEAD_AT + _HEAD.size
+_MARKS_BYTES = 64  # The receiver's marks come first, in a cache line of their own.
 _IS_OPEN, _TAKEN, _WANTS_POKE = range(3)
+_TERMS = struct.Struct("<qqq?")  # The fields of a Note between its serial and its data.
 
-MAX_BYTES = FILE_BYTES - _BODY_AT - _TERMS.size
+FILE_BYTES = _MARKS_BYTES + cell.BYTES
 
 
 class Note(NamedTuple):
@@ -34,15 +30,16 @@ class Note(NamedTuple):
 
 class Slot:
     def __init__(self, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, FILE_BYTES)
-        self._marks = memoryview(self._memory)[:_HEAD_AT].cast("q")
+        memory = mmap.mmap(descriptor, FILE_BYTES)
+        self._marks = memoryview(memory)[:_MARKS_BYTES].cast("q")
+        self._cell = cell.Cell(memory, _MARKS_BYTES, _TERMS)
         self._claims: dict[int, object] = {}
 
     # The sender uses these.
 
     @property
     def written(self) -> int:
-        return int(_HEAD.unpack_from(self._memory, _HEAD_AT)[0])
+        return self._cell.serial()
 
     @property
     def is_free(self) -> bool:
@@ -53,9 +50,7 @@ class Slot:
         return bool(self._marks[_WANTS_POKE])
 
     def write(self, serial: int, after: int, channel: int, weights_only: bool, data: bytes) -> None:
-        body = _TERMS.pack(after, time.monotonic_ns(), channel, len(data), weights_only) + data
-        self._memory[_BODY_AT : _BODY_AT + len(body)] = body
-        self._memory[_HEAD_AT:_BODY_AT] = _HEAD.pack(serial, zlib.crc32(body, serial & 0xFFFF))
+        self._cell.write(serial, (after, time.monotonic_ns(), channel, weights_only), data)
 
     # The receiver uses these.
 
@@ -66,15 +61,11 @@ class Slot:
         self._marks[_WANTS_POKE] = is_wanted
 
     def peek(self) -> Note | None:
-        serial, checksum = _HEAD.unpack_from(self._memory, _HEAD_AT)
-        if serial <= self._marks[_TAKEN]:
+        serial = self._marks[_TAKEN] + 1
+        if (record := self._cell.read(serial)) is None:
             return None
-        length = min(_TERMS.unpack_from(self._memory, _BODY_AT)[3], MAX_BYTES)
-        body = self._memory[_BODY_AT : _BODY_AT + _TERMS.size + length]
-        if zlib.crc32(body, serial & 0xFFFF) != checksum:
-            return None
-        after, written_at, channel, _, weights_only = _TERMS.unpack_from(body)
-        return Note(serial, after, written_at, channel, weights_only, body[_TERMS.size :])
+        (after, written_at, channel, weights_only), data = record
+        return Note(serial, after, written_at, channel, bool(weights_only), data)
 
     def claim(self, note: Note, claimant: object) -> bool:
         """Return whether a message is the claimant's. Two threads may both have peeked at it."""
