@@ -119,9 +119,7 @@ class Collector(Generic[T]):
         return self
 
     def __next__(self) -> tuple[int, T]:
-        while (signal := self._reader.signal()) and signal.wait(self._opened.timeout):
-            pass
-        return self._reader.take(StopIteration)  # type: ignore[return-value]
+        return self._reader.wait()  # type: ignore[return-value]
 
     def __aiter__(self) -> Self:
         return self

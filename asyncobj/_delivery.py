@@ -87,8 +87,8 @@ class Delivery:
     def abandon(self) -> None:
         """The call has raised, so nobody will read its promise."""
         self.work.settle()
-        if self.promise.outcome and self.promise.outcome.failed:
-            self.promise.outcome.failed.mark_read()
+        if self.promise.outcome:
+            self.promise.ignore()
 
     def take_back(self, error: BaseException) -> None:
         """A receive has raised. Unless that was its outcome, the message is for the next one."""

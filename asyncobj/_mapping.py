@@ -4,6 +4,7 @@ The last collective tells every rank how the job has ended. A rank that fails gi
 it, so the others get `RemoteError` just as from any other call.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -20,7 +21,7 @@ from asyncobj._protocol import operations
 from asyncobj._protocol.requests import EVERYONE, Collective, Failure, Intent, Send
 from asyncobj._runtime import workers
 from asyncobj._sharing import Hand
-from asyncobj._streams import Opened, Reader, Writer, mark_read
+from asyncobj._streams import Opened, Reader, Writer
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Mapper(Generic[T]):
         self._hand = Hand(opened)
         self._writer = Writer(opened)
         self._result = Promise()
-        self._tokens = [None]  # Whoever takes the token makes the last collective.
+        self._last_turn = threading.Lock()  # Whoever gets this makes the last collective.
         self._farewell = lambda: None  # This makes an exit wait until that has been made.
         opened.session.farewells.add(self._farewell)
         if self._is_root:
@@ -49,11 +50,10 @@ class Mapper(Generic[T]):
                 self._put(index, fn(self._items[index]))
         except BaseException as error:
             self._fail(clone(error), describe(error))
-            mark_read(self._result)
+            self._result.ignore()
             raise
         finally:
-            closed = self._writer.close()
-            closed.listen(partial(mark_read, closed))
+            self._writer.close().ignore()
         if not self._is_root:
             self._conclude(None)
         return future_of(self._result)
@@ -69,7 +69,7 @@ class Mapper(Generic[T]):
         root = self._opened.root
         task = Task(Send(root), {root: (index, value)}, _results.NOTHING)
         sent = self._opened.start("map.put", task)
-        sent.listen(partial(mark_read, sent))  # The root finds out if a result does not come.
+        sent.ignore()  # The root finds out if a result does not come.
         failed = sent.outcome.failed if sent.outcome else None
         if failed and not isinstance(failed.copy, AsyncObjError):  # The result would not pickle.
             raise failed.take()
@@ -88,10 +88,8 @@ class Mapper(Generic[T]):
             self._fail(detach(error), describe(error))
 
     def _next_result(self, reader: Reader) -> Any:
-        while (signal := reader.signal()) and signal.wait(self._opened.timeout):
-            pass
         try:
-            return reader.take(StopIteration)[1]  # type: ignore[index]
+            return reader.wait()[1]  # type: ignore[index]
         except StopIteration:
             return None
 
@@ -114,9 +112,7 @@ class Mapper(Generic[T]):
         self._take_last_turn(task)
 
     def _take_last_turn(self, task: Task | None) -> None:
-        try:
-            self._tokens.pop()
-        except IndexError:
+        if not self._last_turn.acquire(blocking=False):
             return
         if task:
             readiness = devices.mark_result(None) if self._is_root else None

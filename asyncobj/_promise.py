@@ -138,6 +138,13 @@ class Promise:
             self.outcome.readiness.order_reader()
         return self.outcome.value
 
+    def ignore(self) -> None:
+        """Nobody will read this promise, so keep a failure of its own out of the log."""
+        if self.outcome is None:
+            self.listen(self.ignore)
+        elif self.outcome.failed:
+            self.outcome.failed.mark_read()
+
     def offer_chore(self, chore: Listener) -> None:
         """Let a thread that waits for this promise do some of the work towards it."""
         self._chore = chore

@@ -1,8 +1,10 @@
 """The iterator of `Channel.share`, which draws indices from the engine's deal."""
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 from typing_extensions import Self
@@ -14,7 +16,7 @@ from asyncobj._future import done_within
 from asyncobj._plans import Task
 from asyncobj._promise import Promise
 from asyncobj._protocol.requests import NO_INDEX, Draw, Intent
-from asyncobj._streams import Opened, mark_read
+from asyncobj._streams import Opened
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ class Hand:
     def __init__(self, opened: Opened) -> None:
         self._opened = opened
         self._draw: Promise | None = None
-        self._moves: list[Intent] = []  # The first of these is how this rank has left.
+        self._has_left = threading.Lock()  # Only the first thread that leaves gives notice.
         opened.session.farewells.add(self.leave)
 
     def awaited(self) -> Promise | None:
@@ -33,7 +35,7 @@ class Hand:
         outcome = self._opened.promise.outcome
         if outcome is None:
             return self._opened.promise
-        if not self._draw and not self._moves and not outcome.failed:
+        if not self._draw and not self._has_left.locked() and not outcome.failed:
             self._draw = self._start(Intent.TAKE)
         return self._draw if self._draw and self._draw.outcome is None else None
 
@@ -59,14 +61,12 @@ class Hand:
         return None if index == NO_INDEX else index
 
     def leave(self, intent: Intent = Intent.LEAVE) -> None:
-        self._moves.append(intent)
-        if len(self._moves) == 1:
+        if self._has_left.acquire(blocking=False):
             # Until the opening has ended, other ranks may not know of the deal.
-            self._opened.promise.listen(self._give_notice)
+            self._opened.promise.listen(partial(self._give_notice, intent))
 
-    def _give_notice(self) -> None:
-        notice = self._start(self._moves[0])
-        notice.listen(lambda: mark_read(notice))
+    def _give_notice(self, intent: Intent) -> None:
+        self._start(intent).ignore()
         self._opened.session.farewells.discard(self.leave)
 
     def _start(self, intent: Intent) -> Promise:

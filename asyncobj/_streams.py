@@ -6,6 +6,7 @@ the open ranks comes first, and posts the next once that is unpickled. That keep
 
 import dataclasses
 import math
+import threading
 from collections import deque
 from functools import partial
 
@@ -72,8 +73,7 @@ class Writer:
         """Tell the root why this rank's stream ends, without making the exception wait."""
         if self.closed is None:
             self._send_raw(Failure(self._opened.session.rank, describe(error)))
-            closed = self.close()
-            closed.listen(partial(mark_read, closed))
+            self.close().ignore()
 
     def _send_raw(self, encoded: Contribution) -> list[Promise]:
         if self._opened.error():
@@ -101,7 +101,7 @@ class Reader:
         self._reads_ahead = opened.handle.options.context.max_buffered == math.inf
         self._arrived: deque[Promise] = deque()
         self._signals: set[Promise] = set()
-        self._tokens = [None]  # Whoever takes the token posts the next receive.
+        self._receiving = threading.Lock()  # Nobody waits for it. Its holder posts one receive.
         self._receipt: Promise | None = None
         if is_root:
             opened.promise.listen(self._on_opened)
@@ -119,6 +119,12 @@ class Reader:
         self._signals.discard(signal)
         return None
 
+    def wait(self) -> object:
+        """Block for the next item, and then do as `take` does."""
+        while (signal := self.signal()) and signal.wait(self._opened.timeout):
+            pass
+        return self.take(StopIteration)
+
     def take(self, stop: type[Exception]) -> object:
         """Return the next item, or raise its error, or `stop`, or that the wait has timed out."""
         late = self._open
@@ -133,11 +139,7 @@ class Reader:
         )
 
     def _receive(self) -> None:
-        try:
-            self._tokens.pop()
-        except IndexError:
-            return
-        if peers := self._open:
+        if self._receiving.acquire(blocking=False) and (peers := self._open):
             task = Task(Receive(peers), {}, _results.ONE_WITH_SOURCE)
             receipt = self._receipt = self._opened.start(RECEIVE_NAME, task, math.inf)
             receipt.listen(partial(self._on_received, receipt))
@@ -147,7 +149,7 @@ class Reader:
         self._receipt = None
         value, failed, _ = receipt.outcome
         if not self._open:
-            return mark_read(receipt)
+            return receipt.ignore()
         if isinstance(value, tuple) and value[1] is END:
             self._open -= {value[0]}
         else:
@@ -157,7 +159,7 @@ class Reader:
             self._arrived.append(arrived)
         if failed and isinstance(failed.copy, (PeerLostError, ClosedError)):
             self._open -= set(failed.copy.ranks or self._open)
-        self._tokens.append(None)
+        self._receiving.release()
         if self._reads_ahead or not self._arrived:
             self._receive()
         if self._arrived or not self._open:
@@ -177,11 +179,6 @@ class Reader:
         for signal in list(self._signals):
             self._signals.discard(signal)
             signal.succeed()
-
-
-def mark_read(promise: Promise) -> None:
-    if promise.outcome and promise.outcome.failed:
-        promise.outcome.failed.mark_read()
 
 
 def _settle_after(combined: Promise, promises: list[Promise]) -> None:

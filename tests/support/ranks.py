@@ -20,7 +20,6 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj._future import promise_of
-from asyncobj._streams import mark_read
 from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
 from tests.support.simdev import build
 
@@ -95,8 +94,7 @@ def eventually(condition, limit=20):
 
 def ignore(future):
     """Keep a failure that the test does not care about out of the log."""
-    promise = promise_of(future)
-    promise.listen(functools.partial(mark_read, promise))
+    promise_of(future).ignore()
 
 
 def post(name, value=""):
