@@ -18,6 +18,7 @@ from asyncobj._protocol.requests import Collective, Send, inline_limit
 from asyncobj._transport.host import shared_files
 from tests.support.objects import assert_same, sample
 from tests.support.ranks import eventually, on_ranks, post, until
+from tests.support.traffic import check_users_own_traffic
 
 
 def bytes_taking(nbytes, fill):
@@ -94,13 +95,8 @@ def test_hundreds_in_flight_beside_the_users_own_traffic(rank, size, width):
         )
         expected.append((call(objs, root), value))
         if step % 30 == 0:
-            total, token = torch.tensor([step]), torch.zeros(1)
-            dist.all_reduce(total)
-            sending = dist.isend(torch.tensor([float(rank)]), (rank + 1) % size)
-            dist.recv(token, (rank - 1) % size)
-            sending.wait()
+            check_users_own_traffic(rank, size, step)
             dist.barrier()
-            assert (total.item(), token.item()) == (step * size, (rank - 1) % size)
     own.shuffle(expected)
     for future, value in expected:
         assert future.wait() == value

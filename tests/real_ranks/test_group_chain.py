@@ -13,6 +13,7 @@ import asyncobj
 from asyncobj import Channel, MismatchError, RemoteError
 from tests.support.objects import Unpicklable, assert_same, sample
 from tests.support.ranks import on_ranks, post, until
+from tests.support.traffic import check_users_own_traffic
 
 
 @on_ranks(3)
@@ -52,12 +53,7 @@ def test_hundreds_in_flight_with_failures_beside_the_users_own_traffic(rank, siz
             expected.append((channel.all_gather(Unpicklable(KeyError()) if rank else 0), None))
         expected.append((channel.all_gather(objs[rank]), objs))
         if step % 10 == 0:
-            total, token = torch.tensor([step]), torch.zeros(1)
-            dist.all_reduce(total)
-            sending = dist.isend(torch.tensor([float(rank)]), (rank + 1) % size)
-            dist.recv(token, (rank - 1) % size)
-            sending.wait()
-            assert (total.item(), token.item()) == (step * size, (rank - 1) % size)
+            check_users_own_traffic(rank, size, step)
     assert threading.active_count() < 10
     for future, value in reversed(expected):
         if value is None:
