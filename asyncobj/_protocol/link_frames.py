@@ -84,5 +84,5 @@ class Poke(NamedTuple):
     is_for_all: int
 
 
-ShortcutFrame = BoardFile | SlotFile | Poke
-LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Withheld | GlooKey | Go | ShortcutFrame
+_ShortcutFrame = BoardFile | SlotFile | Poke
+LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Withheld | GlooKey | Go | _ShortcutFrame

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
 from asyncobj._protocol.engine import Engine
-from asyncobj._transport.host import board, shortcuts
+from asyncobj._transport.host import board, slot_calls
 from asyncobj._transport.host.transport import HostTransport
 from tests.support.interrupts import each_line, raising
 from tests.support.objects import Unloadable
@@ -40,7 +40,7 @@ def test_they_need_no_engine_when_every_rank_comes(rank, size):
         calls()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(board, "SPIN_PER_RANK", 10)
-        patch.setattr(shortcuts, "_RECEIVE_SPIN", 10)
+        patch.setattr(slot_calls, "_RECEIVE_SPIN", 10)
         starts, start = [], Engine.start
         patch.setattr(Engine, "start", lambda *args: starts.append(1) or start(*args))
         dist.barrier()

@@ -162,7 +162,8 @@ class Peer:
 
     def _handle(self, frame: Frame | LinkFrame) -> None:
         if type(frame) in _ENGINE_FRAMES:
-            self._host.shortcuts.catch_up()
+            if type(frame) is not frames.Sizes:  # Sizes can only agree with the board.
+                self._host.shortcuts.catch_up()
             self._host.engine.receive(self._rank, frame)  # type: ignore[arg-type]
             if self._is_remote and not self.is_sealed and isinstance(frame, _ACKNOWLEDGED):
                 self._to_acknowledge += 1
@@ -183,10 +184,12 @@ class Peer:
                 carrier = self.carrier(Way.GLOO)
                 assert isinstance(carrier, GlooCarrier)
                 carrier.on_frame(frame)
-            case link_frames.BoardFile() | link_frames.SlotFile():
-                self._host.shortcuts.on_frame(self._rank, frame, self.link.files.popleft())
-            case link_frames.Poke():
-                self._host.shortcuts.on_frame(self._rank, frame, None)
+            case link_frames.BoardFile():
+                self._host.shortcuts.board.on_file(self._rank, self.link.files.popleft())
+            case link_frames.SlotFile():
+                self._host.shortcuts.slots.on_file(self._rank, self.link.files.popleft())
+            case link_frames.Poke() if frame.is_for_all:  # Any frame makes this rank catch up.
+                self._host.shortcuts.board.poke_all(self._rank)
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():

@@ -107,7 +107,7 @@ class HostTransport(Transport):
 
     def withdraw(self, work: Work) -> None:
         if self._is_open:
-            self.shortcuts.withdrawing.add(work)
+            self.shortcuts.slots.withdrawing.add(work)
         self._io.post(partial(self._withdraw, work))
 
     def configure(self, context: Context) -> None:
@@ -190,7 +190,7 @@ class HostTransport(Transport):
 
     def _start_unless_tried(self, work: Work) -> None:
         """A thread that has begun a shortcut ends it, or else asks for the call to be resumed."""
-        if not (self._is_open and work in self.shortcuts.trying):
+        if not (self._is_open and work in self.shortcuts.board.trying):
             self._start(work)
 
     def _resume(self, work: Work) -> None:
@@ -198,20 +198,20 @@ class HostTransport(Transport):
         self._start(work)
         if not work.is_started and not self._is_closing and self._is_open:
             work.is_started = True
-            work.finish(self.shortcuts.contents_of(work))
+            work.finish(self.shortcuts.board.contents_of(work))
 
     def _start(self, work: Work) -> None:
         """Give a call to the engine, unless a shortcut has made it."""
         request, contribution = work.request, work.contribution
         if self._is_open:
-            self.shortcuts.trying.discard(work)
+            self.shortcuts.board.trying.discard(work)
         if work.is_started or (work.is_finished and isinstance(request.action, Receive)):
             return
         if self._is_closing:
             return work.finish(ClosedError(f"{request} was made after its group had closed"))
         if not self._is_open:
             self._open()
-        for earlier in list(self.shortcuts.trying):
+        for earlier in list(self.shortcuts.board.trying):
             self._start(earlier)
         assert contribution is not None
         if (contribution := self.shortcuts.take_over(work, contribution)) is None:
@@ -226,12 +226,12 @@ class HostTransport(Transport):
 
     def _withdraw(self, work: Work) -> None:
         if self._is_open and not self._is_closing:
-            letter = self.shortcuts.letter_of(work)
+            letter = self.shortcuts.slots.letter_of(work)
             if not letter:
                 self._apply()  # The engine may just have given it one.
             letter, work.letter = letter or work.letter, None
             self.engine.withdraw(work.request, letter)
-            self.shortcuts.withdrawing.discard(work)
+            self.shortcuts.slots.withdrawing.discard(work)
             self.apply_soon()
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
@@ -290,7 +290,7 @@ class HostTransport(Transport):
                 connector.give_up(effect.rank, effect.loss)
             case effects.Joined() if connector:
                 connector.learn(effect.addresses)
-                self.shortcuts.on_joined(effect.machine_count)
+                self.shortcuts.board.on_joined(effect.machine_count)
             case effects.Announce() if connector:
                 connector.card.turns = {str(key): turn for key, turn in effect.turns.items()}
                 connector.directory.publish(connector.card)
@@ -301,7 +301,8 @@ class HostTransport(Transport):
 
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
-        self.shortcuts.tidy()
+        self.shortcuts.board.catch_up()
+        self.shortcuts.slots.reopen()
         if self.engine.effects:
             self.apply_soon()
         for effect in endings:
