@@ -123,9 +123,15 @@ def flight(bench):
                 result = future.wait()
         return result
 
-    times = bench.race({n: partial(burst, n) for n in (1, 1000, 10_000)}, [obj] * bench.size)
-    for count, total in times.items():
-        yield f"{count} in flight", "s", {"asyncobj": total / 10_000}
+    async def one_by_one():
+        for _ in range(10_000):
+            result = await channel.all_gather(obj)
+        return result
+
+    sides = {f"{count} in flight": partial(burst, count) for count in (1, 1000, 10_000)}
+    sides["1 in flight, awaited"] = lambda: asyncio.run(one_by_one())
+    for case, total in bench.race(sides, [obj] * bench.size).items():
+        yield case, "s", {"asyncobj": total / 10_000}
 
 
 def hold(bench):
