@@ -20,7 +20,7 @@ from asyncobj._protocol import requests
 from asyncobj._protocol.requests import Receive, Request
 from asyncobj._receipt import Receipt
 from asyncobj._results import Rule
-from asyncobj._runtime import trace, workers
+from asyncobj._runtime import trace
 from asyncobj._sessions import Session
 from asyncobj._transport.work import Work
 
@@ -50,7 +50,7 @@ class Delivery:
             self.promise: Promise = Receipt(request, partial(_give_back, session, work))
         else:
             self.promise = Promise()
-        self.promise.call = self
+        self.promise.call = work
         work.is_blocking = is_blocking
         if trace.is_wanted():
             self.promise.trace = work.trace = trace.Trace(request.name, str(request))
@@ -64,13 +64,6 @@ class Delivery:
             with tracer.span("unpickle"):
                 return self._wait()
         return self._wait()
-
-    def status(self) -> str:
-        return self.work.status()
-
-    def hurry(self) -> None:
-        if not self.work.is_blocking:  # A blocking call has had its chance when it was submitted.
-            self.session.transport.hurry(self.work, self._take_on_waiter)
 
     def _wait(self) -> object:
         self.promise.wait(None)
@@ -98,44 +91,28 @@ class Delivery:
             self.promise.withdraw(even_if_committed=True)
 
     def _on_finish(self, outcome: requests.Outcome) -> None:
-        """Take the transport's outcome, on the transport's thread."""
-        if self.promise.outcome:
-            return self.work.settle()
+        """Take the transport's outcome, on a library thread unless this call is a blocking one."""
         if isinstance(outcome, Exception):
             return self.fail(outcome)
         if isinstance(outcome, int):
             self._end_trace()
             return self._settle(Outcome(outcome))
         self.work.enter("unpickle")
-        contents = self._select(outcome)
+        sources = self._rule.sources
+        contents = {
+            src: outcome[src] for src in sorted(outcome) if sources is None or src in sources
+        }
         if isinstance(self.promise, Receipt):
             self._receive(contents, self.promise)
         elif self.work.is_blocking:
             self.work.settle()
             self.promise.succeed(contents)
-        elif loaded := self._load_anywhere(contents):
+        elif not self._rule.runs_user_code and (
+            loaded := load_quickly(self.work, self.options, contents)
+        ):
             self._settle(self._build_or_fail(loaded))
         else:
             on_worker(partial(self._finish, contents), self.promise, self._thread)
-
-    def _take_on_waiter(self, contents: Contents) -> None:
-        """If this is interrupted before its last line, the transport delivers again."""
-        if not (loaded := self._load_anywhere(self._select(contents))):
-            return workers.submit(partial(self.work.finish, contents))
-        self.session.transport.pending.pop(self.work.request, None)
-        self.promise.settle(self._build_or_fail(loaded))
-        self.work.settle()
-
-    def _select(self, contents: Contents) -> Contents:
-        """Return the contents that the rule needs, in rank order."""
-        sources = self._rule.sources
-        return {src: contents[src] for src in sorted(contents) if sources is None or src in sources}
-
-    def _load_anywhere(self, contents: Contents) -> Loaded | None:
-        """Load the objects if neither they nor the rule run any of the user's code."""
-        if self._rule.runs_user_code:
-            return None
-        return load_quickly(self.work, self.options, contents)
 
     def _finish(self, contents: Contents, may_import: bool) -> None:
         outcome = self._caught(lambda: self._build(self._load(contents, may_import)))

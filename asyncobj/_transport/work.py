@@ -15,8 +15,6 @@ from asyncobj._protocol.effects import Letter
 from asyncobj._protocol.requests import Context, Contribution, Outcome, Payload, Request
 from asyncobj._runtime.trace import Trace
 
-Take = Callable[[Mapping[int, bytes]], None]  # Is given a collective's small objects, by source.
-
 
 class Arrived(Payload, Protocol):
     """A payload as a transport delivers it."""
@@ -28,9 +26,9 @@ class Arrived(Payload, Protocol):
 class Work:
     """One request in a transport's hands, from its sizes to its payloads.
 
-    The call fills in the first group of fields before it submits. From then on the transport's
-    thread is the only writer. A Work is pending until the transport has let go of its memory and
-    the call has an outcome.
+    The call fills in the first group of fields before it submits. From then on only the
+    transport writes, on its own thread or in a shortcut. A Work is pending until the transport has
+    let go of its memory and the call has an outcome.
     """
 
     device: torch.device | None = None  # Where the user wants the backend's buffers.
@@ -66,6 +64,10 @@ class Work:
         ranks = self._transport.waiting_for(self.request) if self.phase != "unpickle" else None
         whom = f" ({name_ranks(ranks)})" if ranks else ""
         return f"{self.request}, waiting for {self.phase}{whom}"
+
+    def hurry(self) -> None:
+        if not self.is_blocking and not self.is_started:
+            self._transport.hurry(self)
 
     def enter(self, phase: str) -> None:
         self.phase = phase
@@ -115,8 +117,8 @@ class Transport(abc.ABC):
     def withdraw(self, work: Work) -> None:
         """Take back a receive, and keep any message that it was given for the next one."""
 
-    def hurry(self, work: Work, take: Take) -> None:  # noqa: B027
-        """This thread is about to wait for the work, and may do it. If so, `take` must end it."""
+    def hurry(self, work: Work) -> None:  # noqa: B027
+        """This thread is about to wait for an asynchronous call, and may do some of its work."""
 
     def configure(self, context: Context) -> None:  # noqa: B027
         """Apply a channel's limits before this rank has made a call on it."""

@@ -1,7 +1,9 @@
 """Small calls on one machine, which go through shared memory when every rank waits for them."""
 
+import concurrent.futures
 import contextlib
 import random
+import sys
 import threading
 import time
 
@@ -78,6 +80,26 @@ def test_blocking_asynchronous_large_and_late_calls_pair(rank, size, spin):
             futures += [(future, expected)] if future else []
             assert future or out == expected
     assert all(future.wait() == expected for future, expected in futures)
+
+
+@on_ranks(3, fresh=True, machines="0")
+def test_turns_stay_paired_however_often_threads_switch(rank, size):
+    sys.setswitchinterval(1e-6)
+    own, steps = random.Random(rank), range(1500)
+
+    def other_channel():
+        for step in steps[::20]:
+            assert Channel(name="other").all_gather(step).wait(60) == [step] * size
+            time.sleep(0.005)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        other = pool.submit(other_channel)
+        for step in steps:
+            out, is_async = [None] * size, own.random() < 0.7
+            future = asyncobj.all_gather_object(out, (step, rank), async_op=is_async, timeout=60)
+            sum(range(own.randrange(2000)))
+            assert (future.wait() if future else out) == [(step, src) for src in range(size)]
+        other.result()
 
 
 @on_ranks(3, machines="0")
@@ -192,11 +214,12 @@ def test_a_wait_that_is_interrupted_at_any_line_harms_nothing(rank, size, make):
     for number, at_line in each_line(rank, raising(KeyboardInterrupt)):
         warm_up(size)
         future = Channel().all_gather(make(number + rank))
+        chained = future.then(lambda _: "called")
         with contextlib.suppress(KeyboardInterrupt), at_line:
             future.wait()
         # This reads through torch, so the call has to end with no further help from this thread.
         assert torch.futures.wait_all([future]) == [[number, number + 1]], at_line.where
-        assert not Channel().pending(), at_line.where
+        assert chained.wait(20) == "called" and not Channel().pending(), at_line.where
 
 
 @on_ranks(2, fresh=True, machines="0")
@@ -209,21 +232,48 @@ def test_an_interrupted_wait_leaves_a_failure_for_other_readers(rank, size):
             torch.futures.wait_all([future])
 
 
-@pytest.mark.parametrize("awaited", ["the same call", "the next call"])
+@pytest.mark.parametrize("awaited", ["the same call", "its callback", "the next call"])
 @on_ranks(2, fresh=True, machines="0")
 def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited):
-    futures = []
+    out, futures = [None] * size, []
 
     def handler():
         if awaited == "the next call":
             futures.append(Channel().all_gather(-rank))
         futures[-1].wait(20)
+        if awaited != "the next call":
+            out[0] = "reused"
 
     for number, at_line in each_line(rank, handler):
         warm_up(size)
-        futures[:] = [Channel().all_gather((number, rank))]
+        futures[:] = [asyncobj.all_gather_object(out, (number, rank), async_op=True)]
+        if awaited == "its callback":
+            futures.append(futures[0].then(lambda _: None))
         with at_line:
-            assert futures[0].wait(20) == [(number, 0), (number, 1)], at_line.where
+            futures[0].wait(20)
+        is_reused = at_line.where and awaited != "the next call"
+        assert out == ["reused" if is_reused else (number, 0), (number, 1)], at_line.where
         if awaited == "the next call":
             following = futures[1] if at_line.where else Channel().all_gather(-rank)
             assert following.wait(20) == [0, -1], at_line.where
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_a_waiter_may_begin_at_any_line_of_the_start_on_the_io_thread(rank, size):
+    start, lines = HostTransport._start_unless_tried, []
+
+    def start_with_a_waiter(transport, work):
+        lines[0].action = lambda: transport.hurry(work)
+        with lines[0]:
+            start(transport, work)
+        lines.clear()
+
+    for number, at_line in each_line(rank, None):
+        warm_up(size)
+        lines.append(at_line)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(HostTransport, "_start_unless_tried", start_with_a_waiter)
+            first = Channel().all_gather(number)
+        eventually(lambda: not lines)
+        second = Channel().all_gather(-number)
+        assert [first.wait(20), second.wait(20)] == [[number] * 2, [-number] * 2], at_line.where

@@ -19,7 +19,7 @@ class AtLine:
 
     def __init__(self, number, action):
         self.where = None  # The function and line, once the action has been called.
-        self._number, self._action = number, action
+        self._number, self.action = number, action
         self._lines = itertools.count()
 
     def __enter__(self):
@@ -35,7 +35,7 @@ class AtLine:
     def _on_line(self, frame, event, _):
         if event == "line" and next(self._lines) == self._number:
             self.where = f"{frame.f_code.co_name}, {frame.f_code.co_filename}:{frame.f_lineno}"
-            self._action()
+            self.action()
         return self._on_line
 
 

@@ -17,7 +17,7 @@ from asyncobj._runtime.process import shared
 from asyncobj._transport.host import board, shared_files
 from asyncobj._transport.host.link import Link
 from asyncobj._transport.host.shared_files import SharedFile
-from asyncobj._transport.work import Take, Work
+from asyncobj._transport.work import Work
 
 _CHANNEL = digest("")  # The board serves the channel of the torch-style calls.
 _TAKEN_OVER = object()  # The I/O thread's note. Any that come after it are void.
@@ -55,8 +55,8 @@ class BoardCalls:
     def serves(self, work: Work, action: Collective) -> bool:
         return bool(self._board) and work.request.context.number == _CHANNEL and not action.opens
 
-    def meet(self, work: Work, objects: Mapping[int, bytes], pending: Sized, take: Take) -> bool:
-        """Return whether every rank came in time, in which case `take` has had the contents."""
+    def meet(self, work: Work, objects: Mapping[int, bytes], pending: Sized) -> bool:
+        """Take a turn here. Return whether the call has ended, as only a blocking one can."""
         shared_board, notes, action = self._board, work.launched, work.request.action
         assert shared_board and isinstance(action, Collective)
         # From here on, a later call makes the I/O thread take this one over before it starts.
@@ -75,13 +75,13 @@ class BoardCalls:
         if contents is None:
             return False
         notes.append(met := _Met(turn, contents))
-        if notes[1] is not met:
-            return False
+        if notes[1] is not met or not work.is_blocking:
+            return False  # The I/O thread does the rest.
         if shared_board.has_stuck(turn):
             shared(IoThread).post(self.poke_all)
         self._next_turn = turn + 1
         self.trying.discard(work)
-        take(contents)
+        work.finish(contents)
         return True
 
     # The rest runs on the I/O thread.

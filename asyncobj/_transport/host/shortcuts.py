@@ -3,8 +3,8 @@
 That thread changes nothing of the engine's. Before each step it leaves a note on its Work, so that
 if it is interrupted or gives up, the I/O thread can tell how far it got and go on from there. The
 I/O thread in turn catches up with the shared memory before the engine sees an event that could
-overtake it. It never waits for a shortcut to end, because a signal handler may have stopped that
-and be waiting for a call of its own.
+overtake it. It takes over rather than wait for a shortcut to end, because a signal handler may have
+stopped that thread and be waiting for a call of its own.
 """
 
 from collections.abc import Callable, Mapping, Sized
@@ -15,7 +15,7 @@ from asyncobj._protocol.requests import Collective, Contribution, Failure, Recei
 from asyncobj._transport.host.board_calls import BoardCalls
 from asyncobj._transport.host.link import Link
 from asyncobj._transport.host.slot_calls import SlotCalls
-from asyncobj._transport.work import Take, Work
+from asyncobj._transport.work import Work
 
 
 class Shortcuts:
@@ -41,28 +41,25 @@ class Shortcuts:
             return self.board.serves(work, action)
         return work.is_blocking
 
-    def attempt(self, work: Work, pending: Sized, take: Take) -> bool:
-        """Return whether the call has been made. If not, the I/O thread must be told to resume it.
-
-        `take` is given a collective's contents.
-        """
+    def attempt(self, work: Work, pending: Sized) -> bool:
+        """Return whether the call has ended. If not, the I/O thread must be told to start it."""
         visitor = object()
         try:
             self._visitors.add(visitor)
-            is_made = len(self._visitors) == 1 and self._attempt_alone(work, pending, take)
+            is_made = len(self._visitors) == 1 and self._attempt_alone(work, pending)
             self._visitors.discard(visitor)
         except BaseException:
             self._visitors.discard(visitor)
             raise
         return is_made
 
-    def _attempt_alone(self, work: Work, pending: Sized, take: Take) -> bool:
+    def _attempt_alone(self, work: Work, pending: Sized) -> bool:
         action, objects = work.request.action, cast("Mapping[int, bytes] | None", work.contribution)
         is_clear = len(pending) == 1 and not self.slots.withdrawing
         if not is_clear or self._engine.has_trouble() or work.launched or objects is None:
             return False
         if isinstance(action, Collective):
-            is_made = self.board.meet(work, objects, pending, take)
+            is_made = self.board.meet(work, objects, pending)
         elif isinstance(action, Send):
             is_made = self.slots.send(work, action, objects[action.peer])
         else:

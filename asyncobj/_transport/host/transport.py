@@ -37,11 +37,12 @@ from asyncobj._transport.host.connector import Connector
 from asyncobj._transport.host.link import Link, SocketLink
 from asyncobj._transport.host.peer import Peer
 from asyncobj._transport.host.shortcuts import Shortcuts
-from asyncobj._transport.work import Take, Transport, Work
+from asyncobj._transport.work import Transport, Work
 
 MIN_LINGER = 2.0
 _MAX_SPARE_COPY = 2**28
 _SURVEY_TIMEOUT = 2.0
+_SHORTCUT_PATIENCE = 0.05  # This is longer than any shortcut spins.
 
 
 class HostTransport(Transport):
@@ -65,6 +66,7 @@ class HostTransport(Transport):
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._is_patient = False  # Whether a timer will take over the shortcuts that are under way.
         self._survey: asyncio.Task[None] | None = None
 
     def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
@@ -90,20 +92,15 @@ class HostTransport(Transport):
         work.contribution = contribution
         self.pending[work.request] = work
         if not work.is_blocking:
-            return self._io.post(partial(self._start_unless_tried, work))
-        is_possible = self._is_open and self.shortcuts.is_possible(work)
-        if not (is_possible and self.shortcuts.attempt(work, self.pending, work.finish)):
-            self._io.post(partial(self._resume, work))
+            self._io.post(partial(self._start_unless_tried, work))
+        elif not (self._may_cut_short(work) and self.shortcuts.attempt(work, self.pending)):
+            self._io.post(partial(self._start, work))
 
-    def hurry(self, work: Work, take: Take) -> None:
-        if work.is_started or not (self._is_open and self.shortcuts.is_possible(work)):
-            return
-        try:
-            if not self.shortcuts.attempt(work, self.pending, take):
-                self._io.post(partial(self._resume, work))
-        except BaseException:
-            self._io.post(partial(self._resume, work))
-            raise
+    def hurry(self, work: Work) -> None:
+        # The I/O thread still ends the call, since Ctrl-C must not come in the middle of that.
+        if self._may_cut_short(work):
+            self.shortcuts.attempt(work, self.pending)
+            self._io.post(partial(self._start, work))
 
     def withdraw(self, work: Work) -> None:
         if self._is_open:
@@ -136,6 +133,9 @@ class HostTransport(Transport):
         if self._connector:
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
+
+    def _may_cut_short(self, work: Work) -> bool:
+        return self._is_open and self.shortcuts.is_possible(work)
 
     def _on_staged(self, work: Work, staged: payload.Payload, error: Exception | None) -> None:
         if error is None:
@@ -189,19 +189,27 @@ class HostTransport(Transport):
             self.apply_soon()
 
     def _start_unless_tried(self, work: Work) -> None:
-        """A thread that has begun a shortcut ends it, or else asks for the call to be resumed."""
+        """Leave a call to the waiter that is trying it, but not for good: that may be stopped."""
         if not (self._is_open and work in self.shortcuts.board.trying):
             self._start(work)
+        elif not self._is_patient:
+            self._is_patient = True
+            self._io.loop.call_later(_SHORTCUT_PATIENCE, self._io.run, self._lose_patience)
 
-    def _resume(self, work: Work) -> None:
-        """Go on with a call from wherever its shortcut, if it has tried one, has left it."""
-        self._start(work)
-        if not work.is_started and not self._is_closing and self._is_open:
-            work.is_started = True
-            work.finish(self.shortcuts.board.contents_of(work))
+    def _lose_patience(self) -> None:
+        self._is_patient = False
+        for work in list(self.shortcuts.board.trying):
+            self._take_over(work)
 
     def _start(self, work: Work) -> None:
-        """Give a call to the engine, unless a shortcut has made it."""
+        """Start a call, after any that a shortcut has put ahead of it. A second start is void."""
+        if self._is_open and not work.is_started:
+            for earlier in list(self.shortcuts.board.trying):
+                self._take_over(earlier)
+        self._take_over(work)
+
+    def _take_over(self, work: Work) -> None:
+        """Go on with a call from wherever its shortcut, if it has tried one, has left it."""
         request, contribution = work.request, work.contribution
         if self._is_open:
             self.shortcuts.board.trying.discard(work)
@@ -211,12 +219,11 @@ class HostTransport(Transport):
             return work.finish(ClosedError(f"{request} was made after its group had closed"))
         if not self._is_open:
             self._open()
-        for earlier in list(self.shortcuts.board.trying):
-            self._start(earlier)
         assert contribution is not None
-        if (contribution := self.shortcuts.take_over(work, contribution)) is None:
-            return
+        contribution = self.shortcuts.take_over(work, contribution)
         work.is_started, work.contribution = True, None
+        if contribution is None:
+            return work.finish(self.shortcuts.board.contents_of(work))
         self._works[request] = work
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
             if isinstance(encoded, payload.Payload) and encoded.file:
