@@ -22,7 +22,7 @@ from tests.support import ranks
 from tests.support.namespaces import Network
 from tests.support.objects import Unpicklable
 
-CALLS = 100_000
+CALLS = int(os.environ.get("SOAK_CALLS", 100_000))
 SIZE = 4
 
 
@@ -76,7 +76,7 @@ def mixed(rank):
     for step in range(CALLS):
         future, sources = random_call(rng, rng.choice(channels), step, rank)
         in_flight.append((future, step, sources))
-        while len(in_flight) > (0 if (step + 1) % 20_000 == 0 else 8 << rank):
+        while len(in_flight) > (0 if (step + 1) % (CALLS // 5) == 0 else 8 << rank):
             check(*in_flight.popleft())
         if step % 100 == 0:
             model(torch.randn(8, 64)).sum().backward()
@@ -132,7 +132,7 @@ def cut():
 
 def on_ranks(function, size):
     ranks.TIME_LIMIT = 1800
-    group = ranks.Ranks(size, "gloo")
+    group = ranks.Ranks(size, "gloo", ranks.MACHINES)
     try:
         group.run(function)
     finally:
