@@ -46,6 +46,11 @@ class Payloads:
         self.awaited: dict[int, int] = {}  # For each origin, the peer that brings its payload.
         self.unsent: set[tuple[int, int]] = set()  # As peer and origin.
 
+    def culprits(self) -> set[int]:
+        """Return the peers that hold a payload up, and cannot just be waiting for it themselves."""
+        senders = {peer for origin, peer in self.awaited.items() if peer == origin}
+        return senders | {peer for peer, origin in self.unsent if origin not in self.awaited}
+
 
 class Call:
     """The progress of one collective on this rank. Only the engine's thread writes to it."""

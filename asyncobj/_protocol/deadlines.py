@@ -122,7 +122,7 @@ class Deadlines:
             busy = {self._rank}
         if busy:
             return busy, f"{name_ranks(busy)}, whose accelerator was busy when it made the call"
-        silent = self._collectives.waiting_for(call) or {self._rank}
+        silent = payloads.culprits() or self._collectives.waiting_for(call) or {self._rank}
         return silent, f"{name_ranks(silent)}, which had stopped answering or could not be reached"
 
     def _report(self, request: Request, ranks: set[int], words: str, is_held: bool) -> None:

@@ -303,6 +303,22 @@ def test_a_deadline_tells_a_busy_accelerator_from_a_silent_rank():
         assert call.outcome.ranks == [1] and "accelerator was busy" in str(call.outcome)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_deadline_spares_the_ranks_that_only_relay_for_a_silent_one(seed):
+    sim, action = Simulation([0, 1, 2, 3], seed), Collective(operations.ALL_GATHER)
+    for rank in sim.ranks:
+        rank.start(Call(rank, action, nbytes=LARGE))  # This makes every link.
+    sim.run()
+    calls = [Call(rank, action, nbytes=LARGE, timeout=1) for rank in sim.ranks]
+    # Rank 2 vanishes, with no word to its links, when the first payload reaches it.
+    sim.ranks[2].engine.admit = lambda *_: setattr(sim.ranks[2], "gone_at", sim.now)
+    for call in calls:
+        call.owner.start(call)
+    sim.run()
+    errors = [call.outcome for call in calls if isinstance(call.outcome, DeadlineError)]
+    assert errors and all(error.ranks == [2] for error in errors)
+
+
 def test_a_slow_call_warns_once_and_names_the_late_ranks(monkeypatch):
     monkeypatch.setattr(topology, "WIDTH", 2)
     sim = Simulation([0] * 7)
