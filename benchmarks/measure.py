@@ -120,7 +120,7 @@ def _status(field):
 def _shared_file_bytes():
     """After a call, a process holds only the files that it wrote, so each is counted once."""
     files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    return sum(path.stat().st_size for path in files if "memfd:" in os.readlink(path))
+    return sum(path.stat().st_blocks * 512 for path in files if "memfd:" in os.readlink(path))
 
 
 def _on_cpu(obj):
