@@ -27,20 +27,15 @@ class Cell:
     def write(self, serial: int, terms: tuple[int, ...], data: bytes) -> None:
         packed = self._terms.pack(*terms)
         self._memory[self._data_at : self._data_at + len(data)] = data
-        head = _HEAD.pack(serial, len(data), _checksum(serial, packed, data))
-        self._memory[self._at : self._data_at] = head + packed
+        checksum = zlib.crc32(data, zlib.crc32(packed, serial & 0xFFFF))
+        self._memory[self._at : self._data_at] = _HEAD.pack(serial, len(data), checksum) + packed
 
     def read(self, serial: int) -> tuple[tuple[int, ...], bytes] | None:
         """Return the terms and the data of the record with this number, if it is there whole."""
         written, length, checksum = _HEAD.unpack_from(self._memory, self._at)
         if written != serial:
             return None
-        packed = self._memory[self._terms_at : self._data_at]
-        data = self._memory[self._data_at : self._data_at + min(length, BYTES)]
-        if _checksum(serial, packed, data) != checksum:
+        body = self._memory[self._terms_at : self._data_at + length]
+        if zlib.crc32(body, serial & 0xFFFF) != checksum:
             return None
-        return self._terms.unpack(packed), data
-
-
-def _checksum(serial: int, terms: bytes, data: bytes) -> int:
-    return zlib.crc32(data, zlib.crc32(terms, serial & 0xFFFF))
+        return self._terms.unpack_from(body), body[self._terms.size :]
