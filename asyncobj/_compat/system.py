@@ -1,6 +1,12 @@
-"""Every call that only some operating systems have, each with a portable way beside it."""
+"""Every call that only some operating systems have, each with a portable way beside it.
 
+A Python that was built against an old C library, as conda's is, lacks some of the calls that the
+kernel has. So those come from the C library that this process has loaded, not from `os`.
+"""
+
+import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import socket
@@ -9,15 +15,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-# Python offers eventfd on Linux alone, so it stands for the rest of Linux's calls here.
-IS_LINUX = sys.platform == "linux" and hasattr(os, "eventfd")
+IS_LINUX = sys.platform == "linux"
 
 if IS_LINUX:
     import fcntl
     import termios
 
     # These go through PyDLL, which keeps the GIL. Beside a busy thread it takes 5 ms to get back.
-    _libc = ctypes.PyDLL(None)
+    _libc = ctypes.PyDLL(None, use_errno=True)
     _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     _libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
     _libc.pwrite.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
@@ -27,7 +32,8 @@ if IS_LINUX:
     _slow_madvise.argtypes = _libc.madvise.argtypes
 
 _HUGE_PAGE = 2 * 2**20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python's mmap module has neither.
+# These are Linux's numbers. Python's modules have only those that its build knew of.
+_MAP_FIXED, _MADV_HUGEPAGE, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 14, 25, 1
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
 
@@ -42,15 +48,18 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Advise on fresh memory, whose page faults would otherwise cost several times the copy."""
     if IS_LINUX and nbytes >= _HUGE_PAGE:
         lead = address % mmap.PAGESIZE
-        _libc.madvise(address - lead, nbytes + lead, mmap.MADV_HUGEPAGE)
+        _libc.madvise(address - lead, nbytes + lead, _MADV_HUGEPAGE)
 
 
 def machine_name() -> str:
     """Return a name that two processes share if they can use each other's local sockets."""
-    if not IS_LINUX:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return boot + os.readlink("/proc/self/ns/net")
+    except (FileNotFoundError, PermissionError):
+        # Two machines that share a name lose only speed, since a local socket that fails is
+        # followed by TCP.
         return socket.gethostname()
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return boot + os.readlink("/proc/self/ns/net")
 
 
 def local_address(name: str) -> str | None:
@@ -60,9 +69,10 @@ def local_address(name: str) -> str | None:
 
 def unsent_bytes(sock: socket.socket) -> int | None:
     """Return how much the peer's machine has yet to acknowledge, or None if that is unknown."""
-    if not IS_LINUX:
-        return None
-    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    if IS_LINUX:
+        with contextlib.suppress(OSError):  # Sandboxed kernels may not have this request.
+            return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    return None
 
 
 def send(sock: socket.socket, data: bytes | memoryview, descriptor: int | None) -> int:
@@ -88,9 +98,15 @@ def yield_processor() -> None:
 
 def create_memory_file() -> int:
     """Return a file in memory. It has no name, so it ends with the last process that holds it."""
-    if not IS_LINUX:
-        raise OSError("this operating system has no anonymous files")
-    return os.memfd_create("asyncobj")
+    if not (IS_LINUX and hasattr(_libc, "memfd_create")):
+        raise OSError(errno.ENOSYS, "this operating system has no anonymous files")
+    return _checked(_libc.memfd_create(b"asyncobj", _MFD_CLOEXEC))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def grow_memory_file(descriptor: int, nbytes: int) -> None:
@@ -147,7 +163,7 @@ class Bell:
 
     def __init__(self) -> None:
         if IS_LINUX:
-            self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            self._descriptor = _checked(_libc.eventfd(0, os.O_NONBLOCK | os.O_CLOEXEC))
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             return
         self._reader, self._writer = socket.socketpair()
@@ -171,6 +187,6 @@ class Bell:
     def silence(self) -> None:
         """Forget the rings so far. There must have been one."""
         if IS_LINUX:
-            os.eventfd_read(self._descriptor)
+            os.read(self._descriptor, 8)
         else:
             self._reader.recv(2**16)

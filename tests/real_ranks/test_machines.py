@@ -52,6 +52,20 @@ def test_gloo_brings_each_object_into_each_other_machine_once(rank, size):
     assert total // (3 * 10**6) == 2 * size and not by_link
 
 
+@on_ranks(2, machines="0")
+def test_shared_files_carry_payloads_inside_a_machine(rank, size):
+    with pytest.MonkeyPatch.context() as patch:
+        by_file = count_bytes(patch, carriers.FileCarrier)
+        dist.barrier()
+        assert_gathers(Channel())
+    assert sum(by_file) // (3 * 10**6) == size
+
+
+def test_they_do_so_on_a_python_that_lacks_the_newer_system_calls():
+    test = f"{__file__}::test_shared_files_carry_payloads_inside_a_machine"
+    run_pytest([test], WITHOUT_LINUX="conda")
+
+
 def refuse(*_, **__):
     raise OSError("this way is out of order")
 
@@ -183,12 +197,16 @@ SUITES = [f"tests/real_ranks/test_{name}.py" for name in ("conformance", "faults
         {"RANKS_MACHINES": "00112"},
         {"RANKS_MACHINES": "01200"},
         {"WITHOUT_LINUX": 1},
+        {"WITHOUT_LINUX": "conda"},
     ],
     ids=str,
 )
 def test_the_suites_on_other_machines(setting):
-    suites = SUITES[:1] if "WITHOUT_LINUX" in setting else SUITES
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not slow", *suites]
+    run_pytest(SUITES[:1] if "WITHOUT_LINUX" in setting else SUITES, **setting)
+
+
+def run_pytest(tests, **setting):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not slow", *tests]
     result = subprocess.run(
         command, cwd=ROOT, env=environment(**setting), capture_output=True, text=True
     )

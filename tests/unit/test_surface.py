@@ -100,7 +100,7 @@ def test_torchs_storages_loader_and_modes():
 
 
 def test_it_imports_without_the_calls_that_only_linux_has():
-    program = "import os, torch, tests.support; del os.register_at_fork; import asyncobj; "
+    program = "import os, torch; del os.register_at_fork; import tests.support, asyncobj; "
     program += "assert asyncobj.Channel().all_gather(torch.ones(10**6)).wait()[0].all()"
     subprocess.run(
         [sys.executable, "-c", program], env=environment(WITHOUT_LINUX=1), timeout=100, check=True

@@ -35,9 +35,8 @@ class Owner(Protocol):
 class Link:
     """A rank's link to itself, which needs no socket. It is also the interface of every link."""
 
-    is_local = system.IS_LINUX  # Whether files can be passed.
-
     def __init__(self, owner: Owner) -> None:
+        self.is_local = system.IS_LINUX  # Whether files can be passed.
         self.files: deque[SharedFile | None] = deque()  # These come no later than their frames.
         self._owner = owner
         self._queue: deque[tuple[Frame | LinkFrame, bool, SharedFile | None]] = deque()
