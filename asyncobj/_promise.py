@@ -20,8 +20,6 @@ from asyncobj._runtime.trace import Trace
 
 Listener = Callable[[], object]
 
-_LONG_WAIT = 0.1  # Hurrying a call may spin for some ms, which a shorter wait must not risk.
-
 
 class Outcome(NamedTuple):
     value: object = None
@@ -34,9 +32,6 @@ class Call(Protocol):
 
     def status(self) -> str:
         """Say what the call is waiting for."""
-
-    def hurry(self) -> None:
-        """Do on this thread, which is about to wait, whatever is quicker done here."""
 
 
 class Promise:
@@ -120,8 +115,6 @@ class Promise:
         gate, gates = threading.Lock(), self._list("_gates")
         try:
             gates.append(gate)
-            if (call := self.call) and (limit is None or limit >= _LONG_WAIT):
-                call.hurry()
             while gate.acquire(timeout=_seconds_until(give_up_at)) and self.poll() is None:
                 self.do_chore()
         finally:

@@ -6,7 +6,7 @@ same tree, so on each rank a channel's calls finish their sizes in the order of 
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from asyncobj._protocol import agreement, operations
 from asyncobj._protocol.agreement import Mismatch
@@ -108,17 +108,6 @@ class Collectives:
             self._effects += map(Connect, self.tree.neighbours)
             self._begin(self._join)
         self._begin(self._take_turn(request, action, contribution))
-
-    def skip_to(self, channel: int, turn: int) -> None:
-        """This rank has made the turns before this one by other means."""
-        if turn > self.made[channel]:
-            self.made[channel] = turn
-            self._early = {k: v for k, v in self._early.items() if k[0] != channel or k[1] >= turn}
-
-    def settle(self, channel: int, turn: int, contents: Mapping[int, Content]) -> None:
-        """A call's small objects have all come by other means, and so have every other rank's."""
-        if call := self.calls.pop((channel, turn), None):
-            self._effects.append(Finish(call.request, contents))
 
     def users_calls(self) -> Iterator[Call]:
         return (call for call in list(self.calls.values()) if call is not self._join)
@@ -271,7 +260,7 @@ class Collectives:
         self.layout = Layout([data[:MACHINE_ID_BYTES] for data in introductions])
         self.tree = self.layout.tree(self._rank)
         addresses = [data[MACHINE_ID_BYTES:] for data in introductions]
-        self._effects.append(Joined(addresses, len(self.layout.machines)))
+        self._effects.append(Joined(addresses))
         self._effects += map(Connect, self.tree.neighbours)
         for call in self.users_calls():
             if not call.is_aborted and (call.channel, call.turn) in self.calls:

@@ -55,7 +55,6 @@ class Joined(NamedTuple):
     """Note each rank's address, so that later links need no store."""
 
     addresses: list[bytes]
-    machine_count: int
 
 
 class Wake(NamedTuple):

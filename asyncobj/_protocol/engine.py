@@ -130,10 +130,6 @@ class Engine:
     def surveyed(self, made: Mapping[int, Turns] | None) -> None:
         self._deadlines.surveyed(made)
 
-    def has_trouble(self) -> bool:
-        """Return whether a rank is lost or a channel has had a mismatch. Any thread may ask."""
-        return bool(self._losses.known or self.collectives.mismatches)
-
     def waiting_for(self, request: Request) -> set[int]:
         """Return the ranks that hold a request up. This only reads, so any thread may ask."""
         if isinstance(request.action, Draw):

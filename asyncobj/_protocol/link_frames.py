@@ -70,19 +70,4 @@ class Go(NamedTuple):
     start: int
 
 
-class BoardFile(NamedTuple):
-    """Comes with the file of the group's board."""
-
-
-class SlotFile(NamedTuple):
-    """Comes with the file of the sender's slot for this rank."""
-
-
-class Poke(NamedTuple):
-    """Says that shared memory has something that the receiver, or any rank, may be waiting for."""
-
-    is_for_all: int
-
-
-_ShortcutFrame = BoardFile | SlotFile | Poke
-LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Withheld | GlooKey | Go | _ShortcutFrame
+LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Withheld | GlooKey | Go

@@ -54,7 +54,6 @@ class _Queue:
 
 class Mailbox:
     def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
-        self.numbers: Counter[int] = Counter()  # The messages that have come by link, by source.
         self._rank = rank
         self._size = size
         self._effects = effects
@@ -69,10 +68,6 @@ class Mailbox:
 
     def requests(self) -> list[Request]:
         return [request for queue in self._queues.values() for request in queue.receives]
-
-    def is_empty(self) -> bool:
-        """Return whether no letter and no receive is waiting. Any thread may ask."""
-        return not self._queues
 
     def is_waiting(self, request: Request, action: Receive) -> bool:
         queue = self._queues.get((request.context.number, action.tag))
@@ -128,15 +123,6 @@ class Mailbox:
             self._unaccepted.setdefault(frame.channel, OrderedDict())[letter] = is_small
             if is_small:
                 self._send_credit(src)
-        self.numbers[src] += 1
-        self._match(queue)
-
-    def on_note(self, src: int, channel: int, weights_only: bool, data: bytes) -> None:
-        """Take a small message with tag 0 that has come by other means, and on no credit."""
-        letter = Letter(next(self._arrivals), src, -1, weights_only, len(data), data, True)
-        queue = self._queue(channel, 0)
-        queue.letters.setdefault(src, deque()).append(letter)
-        self._held[channel] += _cost(letter)
         self._match(queue)
 
     def is_expecting(self, src: int, number: int) -> bool:

@@ -14,7 +14,7 @@ from asyncobj._protocol.link_frames import LinkFrame
 from asyncobj._protocol.requests import EVERYONE
 
 MAGIC = b"aobj"
-VERSION = 3
+VERSION = 4
 
 _FIELDS = struct.Struct("<4sHHQ")  # The magic, the version, the frame's type and its length.
 _CHECKSUM = struct.Struct("<I")

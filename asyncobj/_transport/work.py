@@ -27,7 +27,7 @@ class Work:
     """One request in a transport's hands, from its sizes to its payloads.
 
     The call fills in the first group of fields before it submits. From then on only the
-    transport writes, on its own thread or in a shortcut. A Work is pending until the transport has
+    transport writes, on its own thread. A Work is pending until the transport has
     let go of its memory and the call has an outcome.
     """
 
@@ -64,10 +64,6 @@ class Work:
         ranks = self._transport.waiting_for(self.request) if self.phase != "unpickle" else None
         whom = f" ({name_ranks(ranks)})" if ranks else ""
         return f"{self.request}, waiting for {self.phase}{whom}"
-
-    def hurry(self) -> None:
-        if not self.is_blocking and not self.is_started:
-            self._transport.hurry(self)
 
     def enter(self, phase: str) -> None:
         self.phase = phase
@@ -116,9 +112,6 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def withdraw(self, work: Work) -> None:
         """Take back a receive, and keep any message that it was given for the next one."""
-
-    def hurry(self, work: Work) -> None:  # noqa: B027
-        """This thread is about to wait for an asynchronous call, and may do some of its work."""
 
     def configure(self, context: Context) -> None:  # noqa: B027
         """Apply a channel's limits before this rank has made a call on it."""

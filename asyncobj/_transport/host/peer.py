@@ -22,7 +22,6 @@ from asyncobj._transport.host.carriers import Carrier, FileCarrier, LinkCarrier,
 from asyncobj._transport.host.gloo_carrier import GlooCarrier
 from asyncobj._transport.host.link import Link, SocketLink
 from asyncobj._transport.host.payload import Payload
-from asyncobj._transport.host.shortcuts import Shortcuts
 from asyncobj._transport.host.transfers import Receiver, Sender
 
 _SEALED = 2  # The channel of a parcel that holds frames.
@@ -36,7 +35,6 @@ class Host(Protocol):
     rank: int
     size: int
     engine: Engine
-    shortcuts: Shortcuts
 
     def apply_soon(self) -> None:
         """Carry out the engine's effects once the current events are handled."""
@@ -162,8 +160,6 @@ class Peer:
 
     def _handle(self, frame: Frame | LinkFrame) -> None:
         if type(frame) in _ENGINE_FRAMES:
-            if type(frame) is not frames.Sizes:  # Sizes can only agree with the board.
-                self._host.shortcuts.catch_up()
             self._host.engine.receive(self._rank, frame)  # type: ignore[arg-type]
             if self._is_remote and not self.is_sealed and isinstance(frame, _ACKNOWLEDGED):
                 self._to_acknowledge += 1
@@ -184,12 +180,6 @@ class Peer:
                 carrier = self.carrier(Way.GLOO)
                 assert isinstance(carrier, GlooCarrier)
                 carrier.on_frame(frame)
-            case link_frames.BoardFile():
-                self._host.shortcuts.board.on_file(self._rank, self.link.files.popleft())
-            case link_frames.SlotFile():
-                self._host.shortcuts.slots.on_file(self._rank, self.link.files.popleft())
-            case link_frames.Poke() if frame.is_for_all:  # Any frame makes this rank catch up.
-                self._host.shortcuts.board.poke_all(self._rank)
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():

@@ -63,16 +63,6 @@ def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> Shared
     return file
 
 
-def blank(nbytes: int) -> SharedFile | None:
-    """Return a file of zeros that is not for reuse, or None if none can be had."""
-    try:
-        file = SharedFile(system.create_memory_file())
-        os.ftruncate(file.descriptor, nbytes)
-    except OSError:
-        return None
-    return file
-
-
 def recycle(file: SharedFile) -> None:
     """Keep a file that no rank will read again. This is for the I/O thread."""
     pool = shared(_Pool)

@@ -36,18 +36,15 @@ from asyncobj._transport.host import listener, payload, shared_files
 from asyncobj._transport.host.connector import Connector
 from asyncobj._transport.host.link import Link, SocketLink
 from asyncobj._transport.host.peer import Peer
-from asyncobj._transport.host.shortcuts import Shortcuts
 from asyncobj._transport.work import Transport, Work
 
 MIN_LINGER = 2.0
 _MAX_SPARE_COPY = 2**28
 _SURVEY_TIMEOUT = 2.0
-_SHORTCUT_PATIENCE = 0.05  # This is longer than any shortcut spins.
 
 
 class HostTransport(Transport):
     engine: Engine
-    shortcuts: Shortcuts
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         super().__init__(group)
@@ -66,7 +63,6 @@ class HostTransport(Transport):
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._is_patient = False  # Whether a timer will take over the shortcuts that are under way.
         self._survey: asyncio.Task[None] | None = None
 
     def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
@@ -91,20 +87,9 @@ class HostTransport(Transport):
             return
         work.contribution = contribution
         self.pending[work.request] = work
-        if not work.is_blocking:
-            self._io.post(partial(self._start_unless_tried, work))
-        elif not (self._may_cut_short(work) and self.shortcuts.attempt(work, self.pending)):
-            self._io.post(partial(self._start, work))
-
-    def hurry(self, work: Work) -> None:
-        # The I/O thread still ends the call, since Ctrl-C must not come in the middle of that.
-        if self._may_cut_short(work):
-            self.shortcuts.attempt(work, self.pending)
-            self._io.post(partial(self._start, work))
+        self._io.post(partial(self._start, work))
 
     def withdraw(self, work: Work) -> None:
-        if self._is_open:
-            self.shortcuts.slots.withdrawing.add(work)
         self._io.post(partial(self._withdraw, work))
 
     def configure(self, context: Context) -> None:
@@ -134,9 +119,6 @@ class HostTransport(Transport):
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
 
-    def _may_cut_short(self, work: Work) -> bool:
-        return self._is_open and self.shortcuts.is_possible(work)
-
     def _on_staged(self, work: Work, staged: payload.Payload, error: Exception | None) -> None:
         if error is None:
             return self._io.post(partial(staged.fill, staged.nbytes))
@@ -157,7 +139,6 @@ class HostTransport(Transport):
             self._connector.note_loss(peer, loss)
         lost = self._peers.pop(peer, None)
         # The news goes out first, so that the ranks downstream of a payload know why it has ended.
-        self.shortcuts.catch_up()
         self.engine.lose(peer, loss)
         self._apply()
         if lost:
@@ -175,7 +156,6 @@ class HostTransport(Transport):
             connector.open()
             introduction = bytes.fromhex(connector.card.machine) + connector.card.encode()
         self.engine = Engine(self.rank, self.size, introduction)
-        self.shortcuts = Shortcuts(self.engine, self.rank, self.size, self._local_link)
         self._peers[self.rank] = Peer(self, self.rank, Link)
         self._io.users.add(self)
         self._is_open = True
@@ -188,31 +168,8 @@ class HostTransport(Transport):
             self.engine.mailbox.configure(self._contexts.pop())
             self.apply_soon()
 
-    def _start_unless_tried(self, work: Work) -> None:
-        """Leave a call to the waiter that is trying it, but not for good: that may be stopped."""
-        if not (self._is_open and work in self.shortcuts.board.trying):
-            self._start(work)
-        elif not self._is_patient:
-            self._is_patient = True
-            self._io.loop.call_later(_SHORTCUT_PATIENCE, self._io.run, self._lose_patience)
-
-    def _lose_patience(self) -> None:
-        self._is_patient = False
-        for work in list(self.shortcuts.board.trying):
-            self._take_over(work)
-
     def _start(self, work: Work) -> None:
-        """Start a call, after any that a shortcut has put ahead of it. A second start is void."""
-        if self._is_open and not work.is_started:
-            for earlier in list(self.shortcuts.board.trying):
-                self._take_over(earlier)
-        self._take_over(work)
-
-    def _take_over(self, work: Work) -> None:
-        """Go on with a call from wherever its shortcut, if it has tried one, has left it."""
         request, contribution = work.request, work.contribution
-        if self._is_open:
-            self.shortcuts.board.trying.discard(work)
         if work.is_started or (work.is_finished and isinstance(request.action, Receive)):
             return
         if self._is_closing:
@@ -220,10 +177,7 @@ class HostTransport(Transport):
         if not self._is_open:
             self._open()
         assert contribution is not None
-        contribution = self.shortcuts.take_over(work, contribution)
         work.is_started, work.contribution = True, None
-        if contribution is None:
-            return work.finish(self.shortcuts.board.contents_of(work))
         self._works[request] = work
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
             if isinstance(encoded, payload.Payload) and encoded.file:
@@ -233,12 +187,9 @@ class HostTransport(Transport):
 
     def _withdraw(self, work: Work) -> None:
         if self._is_open and not self._is_closing:
-            letter = self.shortcuts.slots.letter_of(work)
-            if not letter:
-                self._apply()  # The engine may just have given it one.
-            letter, work.letter = letter or work.letter, None
+            self._apply()  # The engine may just have given it a message.
+            letter, work.letter = work.letter, None
             self.engine.withdraw(work.request, letter)
-            self.shortcuts.slots.withdrawing.discard(work)
             self.apply_soon()
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
@@ -251,16 +202,11 @@ class HostTransport(Transport):
         self.engine.linked(peer)
         self._io.run(self.apply_soon)
 
-    def _local_link(self, peer: int) -> Link | None:
-        linked = self._peers.get(peer)
-        return linked.link if linked and linked.link.is_local else None
-
     def _connect(self, peer: int) -> None:
         if self._connector and peer not in self._peers:
             self._connector.dial(peer)
 
     def _apply(self) -> None:
-        self.shortcuts.catch_up()
         pending = self.engine.effects
         while pending:
             batch = pending.copy()
@@ -297,7 +243,6 @@ class HostTransport(Transport):
                 connector.give_up(effect.rank, effect.loss)
             case effects.Joined() if connector:
                 connector.learn(effect.addresses)
-                self.shortcuts.board.on_joined(effect.machine_count)
             case effects.Announce() if connector:
                 connector.card.turns = {str(key): turn for key, turn in effect.turns.items()}
                 connector.directory.publish(connector.card)
@@ -308,10 +253,6 @@ class HostTransport(Transport):
 
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
-        self.shortcuts.board.catch_up()
-        self.shortcuts.slots.reopen()
-        if self.engine.effects:
-            self.apply_soon()
         for effect in endings:
             if not (work := self._works.get(effect.request)):
                 continue
@@ -325,7 +266,6 @@ class HostTransport(Transport):
             work.finish(effect.outcome) if isinstance(effect, effects.Finish) else work.release()
 
     def _tick(self) -> None:
-        self.shortcuts.catch_up()
         self.engine.tick(time.monotonic())
         self.apply_soon()
 
@@ -370,9 +310,8 @@ class HostTransport(Transport):
         self._works.clear()
         self._lent.clear()
         self._is_open = False
-        # Replacing these two frees what they held.
+        # Replacing the engine frees what it held.
         self.engine = Engine(self.rank, self.size, b"")
-        self.shortcuts = Shortcuts(self.engine, self.rank, self.size, self._local_link)
         shared_files.free_all()
         self._io.leave(self)
         self._closed.set()

@@ -1,4 +1,4 @@
-"""Small calls on one machine, which go through shared memory when every rank waits for them."""
+"""Small calls between the ranks of one machine, in every form and under interruptions."""
 
 import concurrent.futures
 import contextlib
@@ -13,9 +13,6 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
-from asyncobj._protocol.engine import Engine
-from asyncobj._transport.host import board, slot_calls
-from asyncobj._transport.host.transport import HostTransport
 from tests.support.interrupts import each_line, raising
 from tests.support.objects import Unloadable
 from tests.support.ranks import die, eventually, on_ranks, post, until
@@ -27,58 +24,27 @@ def warm_up(size):
 
 
 @on_ranks(2, 5, machines="0")
-def test_they_need_no_engine_when_every_rank_comes(rank, size):
-    out, one = [None] * size, [None]
-
-    def calls():
-        asyncobj.all_gather_object(out, rank)
-        asyncobj.scatter_object_list(one, list(range(size)), src=1)
-        assert (out, one) == (list(range(size)), [rank])
-        asyncobj.send_object_list([rank], (rank + 1) % size)
-        asyncobj.recv_object_list(one, (rank - 1) % size)
-        assert one == [(rank - 1) % size]
-
-    for _ in range(3):
-        calls()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(board, "SPIN_PER_RANK", 10)
-        patch.setattr(slot_calls, "_RECEIVE_SPIN", 10)
-        starts, start = [], Engine.start
-        patch.setattr(Engine, "start", lambda *args: starts.append(1) or start(*args))
-        dist.barrier()
-        for _ in range(50):
-            calls()
-    # The I/O thread may take a message from its slot first, when a timer has just woken it.
-    assert len(starts) < 20
-
-
-@pytest.mark.parametrize("spin", [0, 2e-5, board.SPIN_PER_RANK])
-@on_ranks(2, 5, machines="0")
-def test_blocking_asynchronous_large_and_late_calls_pair(rank, size, spin):
+def test_blocking_asynchronous_large_and_late_calls_pair(rank, size):
     shared, own, futures = random.Random(0), random.Random(rank + 1), []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(board, "SPIN_PER_RANK", spin)
-        for step in range(400):
-            root, name = shared.randrange(size), shared.choice(["all", "gather", "broadcast"])
-            objs = [
-                (step, src, bytes(shared.choices([1, 200_000], [60, 1])[0])) for src in range(size)
-            ]
-            options = {"async_op": own.random() < 0.2}
-            if own.random() < 0.03:
-                time.sleep(0.003)
-            out = [None] * size
-            if name == "all":
-                future, expected = asyncobj.all_gather_object(out, objs[rank], **options), objs
-            elif name == "gather":
-                out, expected = (out, objs) if rank == root else (None, None)
-                future = asyncobj.gather_object(objs[rank], out, root, **options)
-            else:
-                out, expected = [objs[rank]], [objs[root]]
-                future = asyncobj.broadcast_object_list(out, root, **options)
-            if future and own.random() < 0.7:
-                future.wait()
-            futures += [(future, expected)] if future else []
-            assert future or out == expected
+    for step in range(400):
+        root, name = shared.randrange(size), shared.choice(["all", "gather", "broadcast"])
+        objs = [(step, src, bytes(shared.choices([1, 200_000], [60, 1])[0])) for src in range(size)]
+        options = {"async_op": own.random() < 0.2}
+        if own.random() < 0.03:
+            time.sleep(0.003)
+        out = [None] * size
+        if name == "all":
+            future, expected = asyncobj.all_gather_object(out, objs[rank], **options), objs
+        elif name == "gather":
+            out, expected = (out, objs) if rank == root else (None, None)
+            future = asyncobj.gather_object(objs[rank], out, root, **options)
+        else:
+            out, expected = [objs[rank]], [objs[root]]
+            future = asyncobj.broadcast_object_list(out, root, **options)
+        if future and own.random() < 0.7:
+            future.wait()
+        futures += [(future, expected)] if future else []
+        assert future or out == expected
     assert all(future.wait() == expected for future, expected in futures)
 
 
@@ -189,25 +155,6 @@ def test_a_signal_handler_may_make_calls_at_any_line_of_a_blocking_one(rank, siz
         assert not at_line.where or heard.pop() == "from the handler"
 
 
-def gather_and_wait(obj, size):
-    return asyncobj.all_gather_object([None] * size, obj, async_op=True).wait(20)
-
-
-@on_ranks(2, machines="0")
-def test_a_call_that_is_waited_for_at_once_needs_no_engine(rank, size):
-    warm_up(size)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(board, "SPIN_PER_RANK", 10)
-        patch.setattr(HostTransport, "_start_unless_tried", lambda *_: None)
-        patch.setattr(Engine, "start", None)
-        dist.barrier()
-        assert gather_and_wait(rank, size) == [0, 1]
-        assert gather_and_wait(torch.tensor(rank), size) == [0, 1]
-        assert Channel().all_reduce(rank + 1).wait() == 3
-        assert not Channel().pending()
-        dist.barrier()
-
-
 @pytest.mark.parametrize("make", [int, torch.tensor])
 @on_ranks(2, fresh=True, machines="0")
 def test_a_wait_that_is_interrupted_at_any_line_harms_nothing(rank, size, make):
@@ -256,24 +203,3 @@ def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited):
         if awaited == "the next call":
             following = futures[1] if at_line.where else Channel().all_gather(-rank)
             assert following.wait(20) == [0, -1], at_line.where
-
-
-@on_ranks(2, fresh=True, machines="0")
-def test_a_waiter_may_begin_at_any_line_of_the_start_on_the_io_thread(rank, size):
-    start, lines = HostTransport._start_unless_tried, []
-
-    def start_with_a_waiter(transport, work):
-        lines[0].action = lambda: transport.hurry(work)
-        with lines[0]:
-            start(transport, work)
-        lines.clear()
-
-    for number, at_line in each_line(rank, None):
-        warm_up(size)
-        lines.append(at_line)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(HostTransport, "_start_unless_tried", start_with_a_waiter)
-            first = Channel().all_gather(number)
-        eventually(lambda: not lines)
-        second = Channel().all_gather(-number)
-        assert [first.wait(20), second.wait(20)] == [[number] * 2, [-number] * 2], at_line.where
