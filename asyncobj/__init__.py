@@ -4,8 +4,9 @@ import importlib.metadata as _metadata
 import typing as _typing
 
 from asyncobj import aio
-from asyncobj._channel import Channel, close
-from asyncobj._collector import Collector
+from asyncobj._api.channel import Channel, close
+from asyncobj._api.waiting import as_completed
+from asyncobj._call.future import Future
 from asyncobj._errors import (
     AsyncObjError,
     ClosedError,
@@ -14,12 +15,11 @@ from asyncobj._errors import (
     PeerLostError,
     RemoteError,
 )
-from asyncobj._future import Future
-from asyncobj._patch import patch_torch
-from asyncobj._waiting import as_completed
+from asyncobj._launch.patch import patch_torch
+from asyncobj._services.collector import Collector
 
 if _typing.TYPE_CHECKING:
-    from asyncobj._overloads import (
+    from asyncobj._api.overloads import (
         all_gather_coalesced,
         all_gather_object,
         all_gather_single,
@@ -30,7 +30,7 @@ if _typing.TYPE_CHECKING:
         send_object_list,
     )
 else:
-    from asyncobj._functions import (
+    from asyncobj._api.functions import (
         all_gather_object,
         broadcast_object_list,
         gather_object,
@@ -38,7 +38,7 @@ else:
         scatter_object_list,
         send_object_list,
     )
-    from asyncobj._tensors import all_gather_coalesced, all_gather_single
+    from asyncobj._api.tensors import all_gather_coalesced, all_gather_single
 
 __all__ = [
     "AsyncObjError",

@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from types import CodeType, ModuleType
 
-from asyncobj._patch import patch_torch
+from asyncobj._launch.patch import patch_torch
 
 
 def main() -> None:

@@ -1,5 +1,5 @@
 """asyncio futures for torch's own futures and Work handles."""
 
-from asyncobj._waiting import wrap
+from asyncobj._api.waiting import wrap
 
 __all__ = ["wrap"]

@@ -13,9 +13,9 @@ import asyncobj
 from asyncobj import Channel
 from asyncobj._codec import load
 from asyncobj._codec.dump import Capture
+from asyncobj._host.payloads import shared_files
 from asyncobj._protocol import operations, topology
 from asyncobj._protocol.requests import Collective, Send, inline_limit
-from asyncobj._transport.host import shared_files
 from tests.support.objects import assert_same, sample
 from tests.support.ranks import eventually, on_ranks, post, until
 from tests.support.traffic import check_users_own_traffic

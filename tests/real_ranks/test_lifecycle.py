@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import Channel, _sessions
+from asyncobj import Channel
+from asyncobj._api import sessions
+from asyncobj._host.payloads import shared_files
 from asyncobj._runtime.process import shared
-from asyncobj._transport.host import shared_files
 from tests.support.hosts import LOCAL_ONLY
 from tests.support.launch import run_program, torchrun
 from tests.support.objects import Unloadable, Unpicklable
@@ -103,8 +104,8 @@ def test_the_same_keys_serve_world_after_world(rank, size):
             future = channel.all_gather((life, rank))
         dist.destroy_process_group()
         if life == 2 and rank == 0:  # the old world stays replaced once its successor is gone too
-            sessions = shared(_sessions._Registry).sessions()
-            replaced = [s.transport._connector.job.is_replaced() for s in sessions]
+            opened = shared(sessions._Registry).sessions()
+            replaced = [s.transport._connector.job.is_replaced() for s in opened]
             assert any(replaced)
         assert life == 1 or future.wait() == [(life, r) for r in range(size)]
         keys = dist.PrefixStore(str(life), store)

@@ -15,7 +15,8 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import Channel, DeadlineError, PeerLostError
 from asyncobj._compat import system, torch_private
-from asyncobj._transport.host import addresses, carriers, gloo_carrier
+from asyncobj._host.connect import addresses
+from asyncobj._host.payloads import carriers, gloo_carrier
 from tests.support.launch import ROOT, environment
 from tests.support.namespaces import Cable
 from tests.support.objects import assert_same, sample
@@ -163,7 +164,7 @@ def gathered_by_torch(obj):
 @on_ranks(2)
 def test_idle_connections_do_not_use_up_descriptors(rank, size):
     Channel().barrier().wait()
-    card = asyncobj._sessions.find(dist.group.WORLD, "host").transport._connector.card
+    card = asyncobj._api.sessions.find(dist.group.WORLD, "host").transport._connector.card
     host, port = Channel().broadcast((card.host, card.port)).wait()
     before = len(os.listdir("/proc/self/fd"))
     strangers = [socket.create_connection((host, port)) for _ in range(900 * rank)]

@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import asyncobj
 from asyncobj import AsyncObjError, Channel
-from asyncobj._transport.group.chain import Chain
+from asyncobj._group.chain import Chain
 from tests.support.accelerators import accelerator, contexts, keep_busy, new_stream
 from tests.support.objects import assert_same, sample
 from tests.support.ranks import MIXED_NCCL, MIXED_SIM, NCCL, SIM, is_simulated, on_ranks, use_device

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj._future import promise_of
+from asyncobj._call.future import promise_of
 from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
 from tests.support.simdev import build
 

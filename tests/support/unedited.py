@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 NAMES = {"all_gather_object", "gather_object"}
 NAMES |= {f"{verb}_object_list" for verb in ("broadcast", "scatter", "send", "recv")}
-LIBRARIES = {"torch.distributed.distributed_c10d": "torch", "asyncobj._functions": "asyncobj"}
+LIBRARIES = {"torch.distributed.distributed_c10d": "torch", "asyncobj._api.functions": "asyncobj"}
 calls = {"torch": [], "asyncobj": []}
 
 

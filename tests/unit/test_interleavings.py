@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from asyncobj import ClosedError
-from asyncobj._future import future_of
-from asyncobj._promise import Outcome
-from asyncobj._receipt import Receipt
+from asyncobj._call.future import future_of
+from asyncobj._call.promise import Outcome
+from asyncobj._call.receipt import Receipt
 from tests.support.interrupts import AtLine
 
 

@@ -6,8 +6,8 @@ import torch
 from asyncobj import Channel
 from asyncobj._codec import inline, memory
 from asyncobj._codec.dump import Capture
+from asyncobj._host.payloads.payload import Payload
 from asyncobj._protocol import frames, wire
-from asyncobj._transport.host.payload import Payload
 from tests.support.fuzz_wire import GROUP_SIZE, check
 from tests.support.objects import assert_same
 

@@ -1,0 +1,1 @@
+"""What users call: the six functions, `Channel` and the tensor collectives, with their checks."""

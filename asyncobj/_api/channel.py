@@ -1,0 +1,663 @@
+"""Channel: every operation as a method that returns a future."""
+
+import dataclasses
+import math
+import operator
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any, Literal, TypeVar
+
+import torch.distributed as dist
+
+from asyncobj._api import checks, plans, sessions
+from asyncobj._api.checks import Device, Timeout
+from asyncobj._api.plans import Plan, Task
+from asyncobj._api.reductions import Op, combiner
+from asyncobj._api.sessions import Session
+from asyncobj._api.start import operation
+from asyncobj._call import results
+from asyncobj._call.future import Future
+from asyncobj._call.options import Handle, Options, context_for
+from asyncobj._compat.torch_private import eager
+from asyncobj._protocol import operations as table
+from asyncobj._protocol.requests import (
+    DEFAULT_MAX_BUFFERED,
+    EVERYONE,
+    Action,
+    Collective,
+    Context,
+    Send,
+)
+from asyncobj._runtime import call_site
+from asyncobj._services.collector import Collector
+from asyncobj._services.mapping import Mapper
+from asyncobj._services.sharing import Share
+from asyncobj._services.streams import RECEIVE_NAME
+
+T = TypeVar("T")
+S = TypeVar("S")
+ReduceOp = dist.ReduceOp | dist.ReduceOp.RedOpType
+
+
+@dataclasses.dataclass(frozen=True)
+class PendingCall:
+    """A call that has not finished. `age` is in seconds."""
+
+    operation: str
+    call_site: str
+    age: float
+
+
+class Channel:
+    """Object operations on one process group, each of which returns a `Future`.
+
+    Handles with the same group and name share one order of calls, in which every rank must make the
+    same collectives. Different names are independent. With no process group there is one rank,
+    which is how the examples here run.
+
+    Wrong arguments raise from the call itself. Any other failure is the future's: `RemoteError`,
+    `MismatchError`, `DeadlineError`, `PeerLostError`, or whatever pickle raised on this rank.
+
+    Args:
+        group: the process group. `None` is whichever is the default at the time of each call.
+        name: the order of calls to use.
+        transport: `"host"` for private connections, `"group"` for the group's own backend, or
+            `"auto"` for the first where it can work. Members must agree.
+        timeout: for each call. The default is the group's at the time of that call.
+        map_location: the device for every tensor that arrives.
+        weights_only: whether to unpickle with torch's restricted loader.
+        pickle_module: `cloudpickle` or the like.
+        copy: `False` lends tensor and array memory until the call has left `pending()`.
+        max_bytes: the largest object to send or receive.
+        max_buffered: the most bytes that this rank holds of messages not yet received.
+
+    Raises:
+        TypeError, ValueError: an option is wrong.
+
+    Example:
+        >>> channel = Channel(name="metrics", timeout=60)
+        >>> channel.all_gather({"loss": 0.5}).wait()
+        [{'loss': 0.5}]
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        name: str = "",
+        *,
+        transport: Literal["auto", "host", "group"] = "auto",
+        timeout: Timeout = None,
+        map_location: Device = None,
+        weights_only: bool = False,
+        pickle_module: ModuleType = pickle,
+        copy: bool = True,
+        max_bytes: int = 32 * 2**30,
+        max_buffered: int = DEFAULT_MAX_BUFFERED,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {type(name).__name__}")
+        largest = checks.byte_count(max_bytes, "max_bytes")
+        options = Options(
+            context_for(name, largest, checks.byte_count(max_buffered, "max_buffered")),
+            checks.seconds(timeout),
+            checks.device(map_location, "map_location"),
+            bool(weights_only),
+            pickle_module,
+            bool(copy),
+        )
+        self._handle = Handle(options, checks.group(group), *_choose_transport(transport))
+        if name:
+            self._handle.require_host("a name")
+        # Messages can come before this rank's first call on the channel.
+        if max_buffered != DEFAULT_MAX_BUFFERED and (session := self._handle.open()):
+            session.transport.configure(options.context)
+
+    @property
+    def rank(self) -> int:
+        """This process's rank within the group, or -1 if it is not a member.
+
+        Example:
+            >>> Channel().rank
+            0
+        """
+        group = self._handle.resolve_group()
+        return 0 if group is None else -1 if checks.is_outsider(group) else group.rank()
+
+    @property
+    def size(self) -> int:
+        """The number of ranks in the group, or -1 if this process is not a member.
+
+        Example:
+            >>> Channel().size
+            1
+        """
+        group = self._handle.resolve_group()
+        return 1 if group is None else -1 if checks.is_outsider(group) else group.size()
+
+    @operation
+    def all_gather(self, obj: T, *, timeout: Timeout = None) -> Plan[Future[list[T]]]:
+        """Give every rank one object from each rank.
+
+        Args:
+            obj: this rank's object.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the objects in rank order.
+
+        Raises:
+            TypeError, ValueError: `timeout` is wrong.
+
+        Example:
+            >>> Channel().all_gather("mine").wait()
+            ['mine']
+        """
+        return self._collective(table.ALL_GATHER, obj, 0, timeout, lambda _: results.LIST)
+
+    @operation
+    def gather(
+        self, obj: T, root: int = 0, *, timeout: Timeout = None
+    ) -> Plan[Future[list[T] | None]]:
+        """Give one rank an object from each rank.
+
+        Args:
+            obj: this rank's object.
+            root: the rank that gets them.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the objects in rank order on `root`, and of `None` elsewhere.
+
+        Raises:
+            TypeError, ValueError: `root` is not a rank of the group.
+
+        Example:
+            >>> Channel().gather("mine", root=0).wait()
+            ['mine']
+        """
+        return self._collective(table.GATHER, obj, root, timeout, lambda _: results.LIST)
+
+    @operation
+    def broadcast(
+        self, obj: T | None = None, root: int = 0, *, timeout: Timeout = None
+    ) -> Plan[Future[T]]:
+        """Give every rank a copy of one rank's object.
+
+        Args:
+            obj: the object, on `root`. It is ignored elsewhere.
+            root: the rank that has it.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the copy.
+
+        Raises:
+            TypeError, ValueError: `root` is not a rank of the group.
+
+        Example:
+            >>> Channel().broadcast({"lr": 0.1}, root=0).wait()
+            {'lr': 0.1}
+        """
+        return self._collective(table.BROADCAST, obj, root, timeout, lambda _: results.ONE)
+
+    @operation
+    def scatter(
+        self, objs: Sequence[T] | None = None, root: int = 0, *, timeout: Timeout = None
+    ) -> Plan[Future[T]]:
+        """Give each rank its own entry of one rank's list.
+
+        Args:
+            objs: one object for each rank, on `root`. It is ignored elsewhere.
+            root: the rank that has the list.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of this rank's entry.
+
+        Raises:
+            TypeError, ValueError: `root` is not a rank, or `objs` has not one entry for each.
+
+        Example:
+            >>> Channel().scatter(["for rank 0"]).wait()
+            'for rank 0'
+        """
+        return self._collective(table.SCATTER, objs, root, timeout, lambda _: results.ONE)
+
+    @operation
+    def all_to_all(self, objs: Sequence[T], *, timeout: Timeout = None) -> Plan[Future[list[T]]]:
+        """Send a different object to each rank, and receive one from each.
+
+        Args:
+            objs: one object for each rank.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the objects for this rank, in the order of their senders.
+
+        Raises:
+            TypeError, ValueError: `objs` has not one entry for each rank.
+
+        Example:
+            >>> Channel().all_to_all(["for rank 0"]).wait()
+            ['for rank 0']
+        """
+        return self._collective(table.ALL_TO_ALL, objs, 0, timeout, lambda _: results.LIST)
+
+    @operation
+    def reduce(
+        self,
+        obj: T,
+        op: Callable[[T, T], T] | ReduceOp = operator.add,
+        root: int = 0,
+        *,
+        timeout: Timeout = None,
+    ) -> Plan[Future[T | None]]:
+        """Combine one object from each rank, as `all_reduce` does, for one rank alone.
+
+        Args:
+            obj: this rank's object.
+            op: a function of two objects, or a `ReduceOp`.
+            root: the rank that gets the result.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the result on `root`, and of `None` elsewhere.
+
+        Raises:
+            TypeError, ValueError: `op` or `root` is wrong.
+
+        Example:
+            >>> Channel().reduce({"cat"}, set.union).wait()
+            {'cat'}
+        """
+        return self._collective(table.REDUCE, obj, root, timeout, lambda _: _fold(op))
+
+    @operation
+    def all_reduce(
+        self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
+    ) -> Plan[Future[T]]:
+        """Combine one object from each rank. Every rank gets `op(op(obj0, obj1), obj2)`, and so on.
+
+        Args:
+            obj: this rank's object.
+            op: a function of two objects, or torch's `ReduceOp.SUM`, `AVG`, `PRODUCT`, `MIN` or
+                `MAX`, which apply leaf by leaf through dicts, lists and tuples.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the result. It fails with `ValueError` if the structures differ.
+
+        Raises:
+            TypeError, ValueError: `op` is neither.
+
+        Example:
+            >>> Channel().all_reduce({"loss": 0.5, "hits": [3, 4]}, dist.ReduceOp.AVG).wait()
+            {'loss': 0.5, 'hits': [3.0, 4.0]}
+        """
+        return self._collective(table.ALL_REDUCE, obj, 0, timeout, lambda _: _fold(op))
+
+    @operation
+    def scan(
+        self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
+    ) -> Plan[Future[T]]:
+        """Combine, as `all_reduce` does, the objects of the ranks from 0 up to this one.
+
+        Args:
+            obj: this rank's object.
+            op: a function of two objects, or a `ReduceOp`.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the result, which differs from rank to rank.
+
+        Raises:
+            TypeError, ValueError: `op` is neither.
+
+        Example:
+            >>> count = 25
+            >>> Channel().scan(count).wait() - count  # Where this rank's samples begin.
+            0
+        """
+        return self._collective(table.SCAN, obj, 0, timeout, lambda s: _fold(op, range(s.rank + 1)))
+
+    @operation
+    def barrier(self, *, timeout: Timeout = None) -> Plan[Future[None]]:
+        """Meet the other ranks. This is also the way to connect early.
+
+        Args:
+            timeout: overrides the channel's.
+
+        Returns:
+            A future that is done once every rank has made this call.
+
+        Raises:
+            TypeError, ValueError: `timeout` is wrong.
+
+        Example:
+            >>> Channel().barrier().wait()
+        """
+        return self._collective(table.BARRIER, None, 0, timeout, lambda _: results.NOTHING)
+
+    @operation
+    def send(
+        self, obj: object, peer: int, tag: int = 0, *, timeout: Timeout = None
+    ) -> Plan[Future[None]]:
+        """Send an object to one rank. It arrives even if the future is dropped.
+
+        Args:
+            obj: the object.
+            peer: the rank to send to, which may be this one.
+            tag: from 0 to 2**31 - 1. Messages keep their order within a tag.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future that is done once `peer` holds the message, which `max_buffered` may delay.
+
+        Raises:
+            TypeError, ValueError: `peer` or `tag` is wrong.
+
+        Example:
+            >>> channel = Channel()
+            >>> channel.send("hello", peer=0).wait()
+            >>> channel.recv(0).wait()
+            'hello'
+        """
+
+        def address(session: Session) -> Send:
+            return plans.send_action(self._handle, session, peer, tag)
+
+        def check(session: Session) -> Task:
+            action = address(session)
+            return Task(action, {action.peer: obj}, results.NOTHING)
+
+        return Plan(self._handle, "send", timeout, check, address)
+
+    @operation
+    def recv(self, peer: int, tag: int = 0, *, timeout: Timeout = None) -> Plan[Future[Any]]:
+        """Receive the next object from one rank. A deadline or a cancelled await loses nothing.
+
+        Args:
+            peer: the rank to receive from, which may be this one.
+            tag: the sender's.
+            timeout: overrides the channel's. With 0, only a message that is waiting is taken.
+
+        Returns:
+            A future of the object.
+
+        Raises:
+            TypeError, ValueError: `peer` or `tag` is wrong.
+
+        Example:
+            >>> channel = Channel()
+            >>> received = channel.recv(0, tag=7)
+            >>> channel.send("hello", 0, tag=7).wait()
+            >>> received.wait()
+            'hello'
+        """
+
+        def check(session: Session) -> Task:
+            return Task(plans.receive_action(self._handle, session, peer, tag), {}, results.ONE)
+
+        return Plan(self._handle, "recv", timeout, check, plans.tell_nobody)
+
+    @operation
+    def recv_any(self, tag: int = 0, *, timeout: Timeout = None) -> Plan[Future[tuple[int, Any]]]:
+        """Receive the object that arrived first, from whichever rank.
+
+        Args:
+            tag: the sender's.
+            timeout: overrides the channel's.
+
+        Returns:
+            A future of the sender's rank and its object. It fails with `PeerLostError` only when
+            every other rank is lost and nothing is left to deliver.
+
+        Raises:
+            TypeError, ValueError: `tag` is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> channel = Channel()
+            >>> channel.send("hello", 0).wait()
+            >>> channel.recv_any().wait()
+            (0, 'hello')
+        """
+
+        def check(session: Session) -> Task:
+            action = plans.receive_any_action(self._handle, session, tag)
+            return Task(action, {}, results.ONE_WITH_SOURCE)
+
+        return Plan(self._handle, "recv_any", timeout, check, plans.tell_nobody)
+
+    @operation
+    def collector(
+        self, root: int = 0, *, max_buffered: int | None = None, timeout: Timeout = None
+    ) -> Plan[Collector[Any]]:
+        """Open a stream of items from every rank to one. Every rank calls this.
+
+        Args:
+            root: the rank that iterates over the items.
+            max_buffered: the most bytes that the root holds of items it has not iterated yet. With
+                a bound, the root must iterate while the others put.
+            timeout: bounds the opening, each `put`, and the root's wait for each next item.
+
+        Returns:
+            The `Collector`.
+
+        Raises:
+            TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> with Channel().collector() as collector:
+            ...     collector.put("a prediction").wait()
+            >>> list(collector)
+            [(0, 'a prediction')]
+        """
+
+        def check(session: Session) -> Collective:
+            bound = math.inf if max_buffered is None else max_buffered
+            stream = self._new_context(checks.byte_count(bound, "max_buffered"))
+            return Collective(
+                table.COLLECTOR, checks.index(root, "root", session.size), opens=stream
+            )
+
+        return self._opening("collector", timeout, check, Collector)
+
+    @operation
+    def share(self, items: Sequence[T], *, timeout: Timeout = None) -> Plan[Share[T]]:
+        """Give each item of a sequence to whichever rank asks next. Every rank calls this.
+
+        Only indices travel. A rank that stops early leaves the rest to the others.
+
+        Args:
+            items: a sequence of the same length on every rank.
+            timeout: bounds each wait for an index.
+
+        Returns:
+            An iterator, plain or `async`, of `(index, item)` in rising order.
+
+        Raises:
+            TypeError, ValueError: `items` has no length, or the transport is `"group"`.
+
+        Example:
+            >>> list(Channel().share(["a", "b"]))
+            [(0, 'a'), (1, 'b')]
+        """
+
+        def check(_: Session) -> Collective:
+            return Collective(table.SHARE, opens=self._new_context(math.inf), length=_length(items))
+
+        return self._opening("share", timeout, check, partial(Share, items))
+
+    def map(
+        self,
+        fn: Callable[[T], S],
+        items: Sequence[T],
+        root: int | None = 0,
+        *,
+        progress: Callable[[int], object] | None = None,
+        timeout: Timeout = None,
+    ) -> Future[list[S] | None]:
+        """Apply a function to a sequence that the ranks share out. Every rank calls this.
+
+        It runs `fn` on the calling thread, and returns when no item is left.
+
+        Args:
+            fn: takes one item.
+            items: a sequence of the same length on every rank.
+            root: the rank that gets the results, or `None` for every rank.
+            progress: called on the root (rank 0 for `None`) with the number of new results.
+            timeout: bounds each wait, and not the whole job.
+
+        Returns:
+            A future of all results in the order of `items` on `root`, and of `None` elsewhere.
+
+        Raises:
+            Exception: whatever `fn` raised on this rank. The others' futures get `RemoteError`.
+
+        Example:
+            >>> Channel().map(len, ["a", "bcd"]).wait()
+            [1, 3]
+        """
+        return self._open_map(fn, items, root, progress, timeout).run(fn)
+
+    def pending(self) -> list[PendingCall]:
+        """List the unfinished calls of this group and name.
+
+        Returns:
+            Each call's `operation`, `call_site` and `age` in seconds, oldest first.
+
+        Example:
+            >>> channel = Channel(name="quiet")
+            >>> received = channel.recv(0)
+            >>> [call.operation for call in channel.pending()]
+            ['recv']
+            >>> channel.send("done", 0).wait()
+        """
+        group, name = self._handle.resolve_group(), self._handle.options.context.name
+        is_member = not checks.is_outsider(group)
+        session = sessions.find(group, self._handle.transport) if is_member else None
+        now = time.monotonic()
+        works = list(session.transport.pending.values()) if session else []
+        return [
+            PendingCall(request.name, request.call_site, now - request.started)
+            for request in (work.request for work in works if not work.is_forfeit)
+            if request.context.name == name and request.name != RECEIVE_NAME
+        ]
+
+    def __repr__(self) -> str:
+        name = self._handle.options.context.name
+        return f"<asyncobj.Channel {name!r}, rank {self.rank} of {self.size}>"
+
+    def _collective(
+        self,
+        row: table.Operation,
+        obj: object,
+        root: int,
+        timeout: Timeout,
+        rule: Callable[[Session], results.Rule],
+    ) -> Plan[Any]:
+        def check(session: Session) -> Task:
+            return plans.collective(session, row, obj, root, rule(session))
+
+        return Plan(self._handle, row.name, timeout, check)
+
+    def _opening(
+        self,
+        name: str,
+        timeout: Timeout,
+        action: Callable[[Session], Collective],
+        wrap: Callable[..., S],
+    ) -> Plan[S]:
+        """Plan a collective that opens a channel of its own."""
+
+        def check(session: Session) -> Task:
+            self._handle.require_host(f"a {name}", session)
+            return Task(action(session), {}, results.NOTHING)
+
+        def forfeit(session: Session) -> Action | None:
+            return plans.forfeit_turn(session) if session.kind == "host" else None
+
+        return Plan(self._handle, name, timeout, check, forfeit, wrap=wrap)
+
+    @operation
+    def _open_map(
+        self,
+        fn: object,
+        items: Sequence[T],
+        root: int | None,
+        progress: Callable[[int], object] | None,
+        timeout: Timeout,
+    ) -> Plan[Mapper[T]]:
+        def check(session: Session) -> Collective:
+            if not callable(fn) or not (progress is None or callable(progress)):
+                raise TypeError(f"fn and progress must be functions, not {fn!r} and {progress!r}")
+            rank = EVERYONE if root is None else checks.index(root, "root", session.size)
+            stream = self._new_context(math.inf)
+            return Collective(table.MAP, rank, opens=stream, length=_length(items))
+
+        return self._opening("map", timeout, check, partial(Mapper, items, progress))
+
+    def _new_context(self, max_buffered: float) -> Context:
+        context = self._handle.options.context
+        return Context(context.name, 0, context.max_bytes, max_buffered, buffers_large=True)
+
+
+def handle_of(channel: Channel) -> Handle:
+    return channel._handle
+
+
+def channel_from(handle: Handle) -> Channel:
+    channel = Channel.__new__(Channel)
+    channel._handle = handle
+    return channel
+
+
+@eager
+def close(group: dist.ProcessGroup | Channel | None = None, timeout: Timeout = 30) -> None:
+    """Free this process's threads and sockets for a group, under every channel name.
+
+    Once every member has closed, the next call connects afresh. This runs by itself at exit.
+
+    Args:
+        group: the group, or a channel on it. `None` is the default group.
+        timeout: how long pending collectives and sends get. All else fails with `ClosedError`.
+
+    Raises:
+        TypeError, ValueError: an argument is wrong.
+
+    Example:
+        >>> gathered = Channel().all_gather(1)
+        >>> close()
+        >>> gathered.wait()
+        [1]
+    """
+    limit = checks.seconds(timeout)
+    chosen = handle_of(group).group if isinstance(group, Channel) else checks.group(group)
+    sessions.close(chosen, sessions.EXIT_TIMEOUT if limit is None else limit)
+
+
+def _choose_transport(transport: str) -> tuple[str, str]:
+    if transport not in ("auto", "host", "group"):
+        raise ValueError(f'transport must be "auto", "host" or "group", not {transport!r}')
+    if transport != "auto" or dist.is_gloo_available():
+        return transport, ""
+    call_site.warn(
+        'torch was built without Gloo, so asyncobj uses transport="group", where calls wait for '
+        'the other ranks\' sizes; pass transport="host" for private connections'
+    )
+    return "group", "torch was built without Gloo"
+
+
+def _fold(op: Op, sources: range | None = None) -> results.Rule:
+    return results.fold(combiner(op), sources)
+
+
+def _length(items: Sequence[object]) -> int:
+    if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
+        raise TypeError(
+            f"items must have a length and take an index, unlike a {type(items).__name__}"
+        )
+    return len(items)

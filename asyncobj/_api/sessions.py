@@ -1,0 +1,221 @@
+"""Which transport is open for which group, and its end: by `close`, destruction or exit.
+
+A session never keeps its group alive, and outlives it for as long as calls are pending.
+"""
+
+import contextlib
+import math
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch.distributed as dist
+
+from asyncobj._call.transport import Transport, Work
+from asyncobj._compat import torch_private
+from asyncobj._errors import ClosedError
+from asyncobj._group.transport import group_transport
+from asyncobj._host.connect import addresses, jobs
+from asyncobj._host.transport import HostTransport
+from asyncobj._protocol.requests import Receive
+from asyncobj._runtime import completion, process, workers
+from asyncobj._runtime.process import logger, shared
+
+EXIT_TIMEOUT = 30.0
+_BRIEFLY = 1.0  # How long a wait at exit may stay silent, and how long a failing program waits.
+
+
+class Session:
+    """One group's transport. `kind` is "host" or "group", and `why` says why "auto" chose it."""
+
+    def __init__(self, group: dist.ProcessGroup | None, kind: str, why: str) -> None:
+        self.kind = kind
+        self.why = why
+        self.transport: Transport
+        if kind == "group" and group is not None:
+            self.transport = group_transport(group)
+        else:
+            self.transport = HostTransport(group)
+        self.rank, self.size = self.transport.rank, self.transport.size
+        self.global_ranks: Sequence[int] = range(self.size)
+        if group is not None and jobs.is_registered(group):
+            self.global_ranks = dist.get_process_group_ranks(group)
+        self.is_default = group is None or group is dist.group.WORLD
+        self.is_closed = False
+        # Closing calls each of these, and then waits for it to remove itself.
+        self.farewells: set[Callable[[], object]] = set()
+        self.group_timeout: Callable[[], float] = lambda: math.inf
+        self.unwatch: Callable[[], object] = lambda: None
+        if group is not None:
+            self.group_timeout = torch_private.timeout_reader(group)
+            finalizer = weakref.finalize(group, _retire, self)
+            finalizer.atexit = False
+            self.unwatch = finalizer.detach
+
+
+class _Registry:
+    def __init__(self) -> None:
+        # By the id of a live group and a transport's name. "auto" is a second name for another's.
+        self.current: dict[tuple[int, str], Session] = {}
+        self.retired: set[Session] = set()
+
+    def sessions(self) -> set[Session]:
+        return {*list(self.current.values()), *list(self.retired)}
+
+    def forget(self, session: Session) -> None:
+        for key, other in list(self.current.items()):
+            if other is session:
+                self.current.pop(key, None)
+
+    def after_fork(self) -> None:
+        for session in self.sessions():
+            session.unwatch()
+
+
+def find(group: dist.ProcessGroup | None, transport: str) -> Session | None:
+    current = shared(_Registry).current
+    return current.get((id(group), transport)) or current.get(
+        (id(group), _kind(group, transport)[0])
+    )
+
+
+def session_for(group: dist.ProcessGroup | None, transport: str) -> Session:
+    """Return a group's session, opening it if need be. None is the group of one."""
+    current = shared(_Registry).current
+    if session := current.get((id(group), transport)):
+        return session
+    if group is not None and _is_inherited(group):
+        raise RuntimeError("a forked child cannot make calls on its parent's process group")
+    kind, why = _kind(group, transport)
+    key = id(group), kind
+    session = current.get(key) or current.setdefault(key, Session(group, kind, why))
+    shared(process.ChildExit)
+    workers.warm()
+    return current.setdefault((id(group), transport), session)
+
+
+def close(group: dist.ProcessGroup | None, timeout: float) -> None:
+    """Close a group, or with None the default group and those that have been it."""
+    registry = shared(_Registry)
+    if group is None:
+        chosen = {session for session in registry.sessions() if session.is_default}
+    else:
+        chosen = {session for key, session in list(registry.current.items()) if key[0] == id(group)}
+    _end(chosen, timeout, _is_owed, store_lives_on=True)
+    if not registry.sessions():
+        workers.stop(_BRIEFLY)
+
+
+def _kind(group: dist.ProcessGroup | None, transport: str) -> tuple[str, str]:
+    """Choose a transport by what is the same on every rank: how the group was made."""
+    if group is None or transport == "host":
+        return "host", ""
+    if torch_private.is_fake(torch_private.backends(group).get("cpu")):
+        return "group", "the fake backend has no other ranks to connect to"
+    if not _has_store(group):
+        return "group", "this group has no store through which its ranks could find each other"
+    return ("group" if transport == "group" else "host"), ""
+
+
+def _has_store(group: dist.ProcessGroup) -> bool:
+    store = group.get_group_store()
+    return store is not None and type(addresses.innermost(store)) is not dist.Store
+
+
+def _is_inherited(group: dist.ProcessGroup) -> bool:
+    if jobs.is_registered(group):
+        return dist.group.WORLD in process.inherited
+    parents = [registry for registry in process.inherited if isinstance(registry, _Registry)]
+    return any(key[0] == id(group) for registry in parents for key in registry.current)
+
+
+def _retire(session: Session) -> None:
+    """The group is gone. This runs wherever its last reference was dropped."""
+    registry = shared(_Registry)
+    registry.retired.add(session)
+    registry.forget(session)
+    session.transport.retire()
+
+    def is_awaited(work: Work) -> bool:
+        return (
+            not work.is_finished or work.request.started + work.request.timeout > time.monotonic()
+        )
+
+    workers.submit_blocking(partial(_end, {session}, math.inf, is_awaited, store_lives_on=False))
+
+
+def _is_owed(work: Work) -> bool:
+    """Return whether other ranks count on a call, as they do on all but an unmatched receive."""
+    return not isinstance(work.request.action, Receive) or work.phase != "sizes"
+
+
+def _end(
+    sessions: set[Session],
+    timeout: float,
+    is_awaited: Callable[[Work], bool],
+    store_lives_on: bool,
+    exits: bool = False,
+) -> None:
+    began, has_spoken = time.monotonic(), not exits
+    try:
+        for session in sessions:
+            for farewell in list(session.farewells):
+                farewell()
+        while awaited := _awaited(sessions, is_awaited):
+            if (waited := time.monotonic() - began) >= timeout:
+                break
+            if waited > _BRIEFLY and not has_spoken:
+                has_spoken = True
+                logger.warning("exit is waiting up to %g s for %s", timeout, awaited)
+            time.sleep(min(0.001 + waited / 10, 0.1, timeout - waited))
+    finally:
+        linger = min(began + timeout - time.monotonic(), EXIT_TIMEOUT)
+        for session in sessions:
+            session.is_closed = True
+            session.transport.begin_closing(linger, exits)
+        for session in sessions:
+            _forget(session, store_lives_on)
+
+
+def _awaited(sessions: set[Session], is_awaited: Callable[[Work], bool]) -> str | None:
+    """Describe one thing that the sessions are still waiting for."""
+    for session in sessions:
+        has_farewells = bool(session.farewells)  # A farewell makes its call before it goes.
+        works = [work for work in list(session.transport.pending.values()) if is_awaited(work)]
+        if not session.is_closed and (works or has_farewells):
+            return works[0].status() if works else "a share or a map"
+    return None
+
+
+def _forget(session: Session, store_lives_on: bool) -> None:
+    session.unwatch()
+    session.transport.wait_until_closed(store_lives_on)
+    shared(_Registry).forget(session)
+    shared(_Registry).retired.discard(session)
+    for work in list(session.transport.pending.values()):
+        text = f"{work.request} was unfinished when its group closed; wait for it first"
+        work.finish(ClosedError(text))
+
+
+def _at_exit(has_failed: bool) -> None:
+    sessions = shared(_Registry).sessions()
+    with contextlib.suppress(KeyboardInterrupt):
+        if has_failed:  # Only tell the other ranks why a call of theirs is failing.
+            _end(sessions, _BRIEFLY, lambda work: work.is_forfeit, store_lives_on=False, exits=True)
+        else:
+            _end(sessions, EXIT_TIMEOUT, _is_owed, store_lives_on=False, exits=True)
+        # A thread that comes back from torch's C++ once the interpreter is finalising aborts it.
+        began, has_spoken = time.monotonic(), False
+        while not workers.stop(0.05, drop_callbacks=has_failed):
+            completion.abandon()
+            if (waited := time.monotonic() - began) > EXIT_TIMEOUT:
+                break
+            if waited > _BRIEFLY and not has_spoken:
+                has_spoken = True
+                logger.warning(
+                    "exit is waiting up to %g s for a callback or unpickling", EXIT_TIMEOUT
+                )
+
+
+process.on_exit(_at_exit)

@@ -1,0 +1,185 @@
+"""Waiting for torch's futures and Work handles: in the order of completion, or in asyncio."""
+
+import asyncio
+import concurrent.futures
+import math
+import queue
+import time
+from collections.abc import Generator, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from asyncobj._api import checks
+from asyncobj._call.future import Future, promise_of, ringer
+from asyncobj._call.promise import Promise
+from asyncobj._compat import devices, torch_private
+from asyncobj._runtime import completion
+
+F = TypeVar("F", bound="torch.futures.Future[Any]")
+
+
+def as_completed(futures: Iterable[F], timeout: checks.Timeout = None) -> Iterator[F]:
+    """Yield futures as they finish, as `concurrent.futures.as_completed` does.
+
+    Args:
+        futures: any torch futures. One that is given twice is yielded once.
+        timeout: for all of them together, counted from this call.
+
+    Returns:
+        An iterator over the futures, beginning with those that are done.
+
+    Raises:
+        TimeoutError: from the iterator, when `timeout` passes. The calls go on.
+
+    Example:
+        >>> futures = [Channel().broadcast(number) for number in range(3)]
+        >>> sum(future.wait() for future in as_completed(futures))
+        3
+    """
+    limit = checks.seconds(timeout)
+    give_up_at = time.monotonic() + (math.inf if limit is None else limit)
+    unfinished = {id(future): future for future in futures}
+    for future in unfinished.values():
+        if not isinstance(future, torch_private.NativeFuture):
+            raise TypeError(f"as_completed takes torch futures, not {type(future).__name__}")
+    return _as_completed(unfinished, give_up_at)
+
+
+def _as_completed(unfinished: dict[int, F], give_up_at: float) -> Iterator[F]:
+    finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+    total = len(unfinished)
+    watched = {key: (_follow(f), partial(finished.put, key)) for key, f in unfinished.items()}
+    try:
+        for key in watched:
+            watched[key][0].poll()
+            watched[key][0].listen(watched[key][1])
+        while unfinished:
+            left = max(0.0, give_up_at - time.monotonic())
+            try:
+                key = finished.get(timeout=None if left == math.inf else left)
+            except queue.Empty:
+                text = f"{len(unfinished)} (of {total}) futures unfinished"
+                raise concurrent.futures.TimeoutError(text) from None
+            del watched[key]
+            yield unfinished.pop(key)
+    finally:
+        for promise, listener in watched.values():
+            promise.unlisten(listener)
+
+
+def wrap(x: "torch.futures.Future[Any] | dist.Work") -> "asyncio.Future[Any]":
+    """Make a future of the running loop out of one of torch's handles.
+
+    Cancelling it leaves `x` running, except that it withdraws an asyncobj receive.
+
+    Args:
+        x: any torch `Future` or `Work`.
+
+    Returns:
+        An asyncio future. For a Work it is done once that has really run, on a GPU too, and has the
+        value of the Work's own future, or `None` if there is none.
+
+    Raises:
+        TypeError: `x` is neither.
+
+    Example:
+        >>> async def main():
+        ...     done, _ = await asyncio.wait([aio.wrap(Channel().all_gather(1))])
+        ...     return done.pop().result()
+        >>> asyncio.run(main())
+        [1]
+    """
+    if not isinstance(x, (torch_private.NativeFuture, dist.Work)):
+        raise TypeError(
+            f"wrap takes a torch Future or Work, not {type(x).__name__}; was async_op=True passed?"
+        )
+    return _Wrapped(x)
+
+
+class _Wrapped(asyncio.Future[Any]):
+    """An asyncio future that reads its source as late as it can.
+
+    A task that awaits a future is resumed one turn of the loop after that has its result, and a
+    cancellation in between would lose a message. So while a task awaits this one, the task itself
+    reads the source once it has been resumed.
+    """
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(loop=asyncio.get_running_loop())
+        self._source = source
+        self._promise = _follow(source)
+        self._alarms: set[asyncio.Future[None]] = set()
+        self._has_rung = False
+        self._ring = ringer(self.get_loop(), self._on_ring)
+        self._promise.begin_await(self._ring)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not super().cancel(msg):
+            return False
+        self._promise.end_await(self._ring, is_cancelled=True)
+        self._sound_alarms()
+        return True
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if not self.done() and not self._has_rung:
+            self._alarms.add(alarm := self.get_loop().create_future())
+            try:
+                yield from alarm
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+            finally:
+                self._alarms.discard(alarm)
+        self._read()
+        return self.result()
+
+    __iter__ = __await__
+
+    def _on_ring(self) -> None:
+        self._has_rung = True
+        if self._alarms:
+            self._sound_alarms()
+        else:
+            self._read()
+
+    def _sound_alarms(self) -> None:
+        for alarm in self._alarms:
+            if not alarm.done():
+                alarm.set_result(None)
+
+    def _read(self) -> None:
+        if not self.done():
+            try:
+                self._promise.poll()
+                # Reading a future here makes this thread's stream wait for its tensors.
+                is_work = isinstance(self._source, dist.Work)
+                self.set_result(self._promise.read() if is_work else self._source.wait())
+            except StopIteration as error:  # An asyncio future refuses to hold this.
+                self.set_exception(RuntimeError(f"the future failed with {error!r}"))
+            except BaseException as error:
+                self.set_exception(error)
+            self._promise.end_await(self._ring, is_cancelled=False)
+        self._ring = lambda: None  # The bound method would be a cycle that holds the result.
+
+
+def _follow(x: Any) -> Promise:
+    """Return a promise that is done when `x` is."""
+    if isinstance(x, Future):
+        return promise_of(x)
+    promise = Promise()
+    if isinstance(x, torch_private.NativeFuture):
+        x.add_done_callback(lambda _: promise.succeed())
+        return promise
+
+    def finish(error: Exception | None) -> None:
+        try:
+            promise.fail(error, "a Work") if error else promise.succeed(completion.value_of(x))
+        except Exception as failure:
+            promise.fail(failure.with_traceback(None), "a Work")
+
+    stream = devices.caller().stream
+    completion.after([x], devices.CPU if stream is None else stream.device, finish, keep=None)
+    return promise

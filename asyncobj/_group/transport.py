@@ -1,0 +1,289 @@
+"""The group transport's three forms: for Gloo, for any other backend, and for the fake one."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from asyncobj._call.transport import Transport, Work
+from asyncobj._codec import flat
+from asyncobj._codec.dump import Capture
+from asyncobj._compat import devices, torch_private
+from asyncobj._errors import AsyncObjError, ClosedError, MismatchError
+from asyncobj._group import messages
+from asyncobj._group.chain import Chain, payload_device
+from asyncobj._group.header import Packed, objects_of
+from asyncobj._group.wires import CollectiveWires, TaggedWires, Wires
+from asyncobj._protocol.agreement import Mismatch
+from asyncobj._protocol.operations import Receivers, Senders
+from asyncobj._protocol.requests import (
+    EVERYONE,
+    Collective,
+    Contribution,
+    Outcome,
+    Receive,
+    Request,
+    Send,
+)
+from asyncobj._runtime import completion, gloo
+from asyncobj._runtime.failures import detach
+from asyncobj._runtime.process import shared
+from asyncobj._runtime.workers import Lane
+
+T = TypeVar("T")
+
+_LAUNCHED, _WITHDRAWN = "launched", "withdrawn"
+
+
+class _Backlog:
+    """What is under way on a backend. It outlives `close`, which cannot cancel a launch."""
+
+    def __init__(self) -> None:
+        self.collectives = Lane()
+        self.sends: defaultdict[int, Lane] = defaultdict(Lane)
+        self.receives: defaultdict[int, Lane] = defaultdict(Lane)
+        self.inbox = messages.Inbox()
+        self.spare_fetches: defaultdict[int, set[Work]] = defaultdict(set)
+
+
+class _Backlogs:
+    def __init__(self) -> None:
+        self.by_group: weakref.WeakKeyDictionary[object, _Backlog] = weakref.WeakKeyDictionary()
+
+
+def group_transport(group: dist.ProcessGroup) -> Transport:
+    backends = torch_private.backends(group)
+    on_cpu, on_accelerator = backends.get("cpu"), backends.get(devices.accelerator() or "")
+    if torch_private.is_fake(on_cpu):
+        return _FakeTransport(group)
+    # Gloo takes accelerator memory through the host anyway.
+    if on_accelerator is on_cpu or torch_private.is_gloo(on_accelerator):
+        on_accelerator = None
+    if torch_private.is_gloo(on_cpu) and on_accelerator is None:
+        return _GlooTransport(group)
+    return _WaitingTransport(group, on_cpu is not None, on_accelerator is not None)
+
+
+class _GroupTransport(Transport):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        self._group = weakref.ref(group)
+        self._backlog = shared(_Backlogs).by_group.setdefault(group, _Backlog())
+        self._mismatch: Mismatch | None = None
+
+    def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
+        with torch_private.real_tensors():
+            return {
+                dst: Packed(capture.nbytes, flat.pack(capture, self._device_for(work, capture)))
+                for dst, capture in captures.items()
+            }
+
+    def withdraw(self, work: Work) -> None:
+        self._backlog.inbox.withdraw(work)
+
+    def waiting_for(self, request: Request) -> set[int]:
+        if isinstance(request.action, Send):
+            return {request.action.peer}
+        return set(request.action.peers or ()) if isinstance(request.action, Receive) else set()
+
+    def begin_closing(self, linger: float, exits: bool) -> None:
+        for work in list(self.pending.values()):
+            if isinstance(work.request.action, Receive) and not work.is_finished:
+                self.withdraw(work)
+
+    def _device_for(self, work: Work, capture: Capture) -> torch.device:
+        return devices.CPU
+
+    def _live_group(self, work: Work) -> dist.ProcessGroup:
+        if (group := self._group()) is None:
+            raise ClosedError(f"{work.request} was made after its group was destroyed")
+        return group
+
+    def _note_mismatch(self, work: Work, outcome: Outcome) -> Outcome:
+        """Return a collective's outcome, which after a mismatch is always a refusal."""
+        if self._mismatch:
+            return self._mismatch.refuse(work.request)
+        if isinstance(outcome, MismatchError):
+            self._mismatch = Mismatch(str(outcome), outcome.ranks)
+        return outcome
+
+
+class _GlooTransport(_GroupTransport):
+    def submit(self, work: Work, contribution: Contribution) -> None:
+        if work.is_started:
+            return
+        self.pending[work.request] = work
+        wires = TaggedWires(self._live_group(work), devices.CPU, accelerator_serves=False)
+        match work.request.action:
+            case Collective() as action:
+                self._launch_sizes(work, action, contribution, wires)
+                self._queue(self._backlog.collectives, work, partial(self._continue, work, wires))
+            case Send(peer):
+                job = partial(self._send, work, wires, peer, contribution)
+                self._queue(self._backlog.sends[peer], work, job)
+            case Receive():
+                self._backlog.inbox.post(work, partial(self._start_fetch, work, wires))
+
+    def _launch_sizes(
+        self, work: Work, action: Collective, contribution: Contribution, wires: Wires
+    ) -> None:
+        """Launch even after a mismatch, since ranks learn of one at different times."""
+        if work.launched:
+            return
+        with torch_private.real_tensors():
+            chain = Chain(work, action, contribution, wires)
+            rows = chain.header.repeat(self.size, 1)
+            launch = map(wires.group.allgather, [[list(rows)]], [[chain.header]])
+            # No Python runs between the launch and this note of it, so Ctrl-C cannot part them.
+            work.launched += zip([chain], [rows], launch, strict=False)
+        if self._mismatch:
+            work.finish(self._mismatch.refuse(work.request), is_held=True)
+
+    def _queue(self, lane: Lane, work: Work, job: Callable[[], Outcome]) -> None:
+        def run() -> None:
+            if not work.is_started:
+                work.is_started = True
+                work.finish(job())
+
+        lane.submit(run)
+
+    def _continue(self, work: Work, wires: Wires) -> Outcome:
+        def follow() -> Outcome:
+            chain, rows, sizes = cast(tuple[Chain, torch.Tensor, dist.Work], work.launched.pop())
+            sizes.wait()
+            works, _, contents = chain.launch_payloads(rows)
+            for payload in works:
+                payload.wait()
+            return contents
+
+        return self._note_mismatch(work, _on_gloo(wires, follow))
+
+    def _send(self, work: Work, wires: Wires, peer: int, contribution: Contribution) -> Outcome:
+        def send() -> Outcome:
+            work.enter("payload")
+            for piece in messages.post_message(wires, work, peer, contribution):
+                piece.wait()
+            return {}
+
+        return _on_gloo(wires, send)
+
+    def _start_fetch(self, work: Work, wires: Wires, number: int) -> None:
+        src, inbox = messages.source_of(work), self._backlog.inbox
+
+        def fetch() -> messages.Fetch:
+            fetched = messages.fetch_message(wires, work, src)
+            work.enter("payload")
+            for piece in fetched.works:
+                piece.wait()
+            return fetched._replace(works=())
+
+        lane = self._backlog.receives[src]
+        lane.submit(lambda: inbox.fetched(src, number, _on_gloo(wires, fetch)))
+
+
+def _on_gloo(wires: Wires, job: Callable[[], T]) -> T | Exception:
+    """Run a job that waits inside Gloo, and return its result or its error."""
+    others = [peer for peer in range(wires.size) if peer != wires.rank]
+    try:
+        with completion.blocked(partial(gloo.disconnect, wires.group, others)):
+            return job()
+    except Exception as error:
+        return detach(error)
+
+
+class _WaitingTransport(_GroupTransport):
+    def __init__(self, group: dist.ProcessGroup, has_cpu: bool, has_accelerator: bool) -> None:
+        super().__init__(group)
+        self._has_cpu = has_cpu or not has_accelerator
+        self._has_accelerator = has_accelerator
+        self._interrupted: str | None = None
+
+    def submit(self, work: Work, contribution: Contribution) -> None:
+        if work.is_started:
+            if not work.launched:
+                self._interrupted = str(work.request)
+                work.release()
+            return
+        self.pending[work.request] = work
+        work.is_started = True
+        try:
+            if self._interrupted:
+                raise AsyncObjError(
+                    f"{work.request} was refused, because the channel is broken: "
+                    f"{self._interrupted} was interrupted between two launches on the backend, so "
+                    "the ranks may be out of step. Go on with a new process group."
+                )
+            device = devices.CPU if self._has_cpu else payload_device(work)
+            wires = CollectiveWires(self._live_group(work), device, self._has_accelerator)
+            with torch_private.real_tensors():
+                self._launch(work, contribution, wires)
+        except (AsyncObjError, ValueError, MemoryError, RuntimeError) as error:
+            is_collective = isinstance(work.request.action, Collective)
+            outcome = detach(error)
+            work.finish(self._note_mismatch(work, outcome) if is_collective else outcome)
+        work.launched.append(_LAUNCHED)
+
+    def withdraw(self, work: Work) -> None:
+        if work.is_started and not work.launched:
+            self._interrupted = str(work.request)
+        elif work.launched == [_LAUNCHED]:
+            work.launched.append(_WITHDRAWN)
+            self._backlog.spare_fetches[messages.source_of(work)].add(work)
+        super().withdraw(work)
+
+    def _device_for(self, work: Work, capture: Capture) -> torch.device:
+        wants = capture.uses_accelerator if work.device is None else work.device.type != "cpu"
+        if self._has_accelerator and (wants or not self._has_cpu):
+            return payload_device(work)
+        return devices.CPU
+
+    def _launch(self, work: Work, contribution: Contribution, wires: Wires) -> None:
+        keep = wires.group, contribution
+        match work.request.action:
+            case Collective() if self._mismatch:
+                work.finish(self._mismatch.refuse(work.request))
+            case Collective() as action:
+                chain = Chain(work, action, contribution, wires)
+                works, device, contents = chain.launch_payloads(wires.share(chain.header))
+                completion.after(works, device, lambda error: work.finish(error or contents), keep)
+            case Send(peer):
+                works = messages.post_message(wires, work, peer, contribution)
+                work.enter("payload")
+                buffers = [packed.buffer for packed in objects_of(contribution).values()]
+                device = buffers[0].device if buffers else wires.device
+                completion.after(works, device, lambda error: work.finish(error or {}), keep)
+            case Receive():
+                self._receive(work, wires)
+
+    def _receive(self, work: Work, wires: Wires) -> None:
+        src, inbox = messages.source_of(work), self._backlog.inbox
+        if spares := self._backlog.spare_fetches[src]:
+            spares.pop()  # A withdrawn receive has already asked for the next message.
+        else:
+            fetch = messages.fetch_message(wires, work, src)
+            done = partial(inbox.fetched, src, inbox.next_number(src))
+            work.enter("payload")
+            completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), wires)
+        inbox.post(work, None)
+
+
+class _FakeTransport(_GroupTransport):
+    """The fake backend has no other ranks. As in torch, each seems to send what this one does."""
+
+    def submit(self, work: Work, contribution: Contribution) -> None:
+        action, objects = work.request.action, objects_of(contribution)
+        is_empty = isinstance(action, Collective) and action.operation.senders is Senders.NOBODY
+        if isinstance(action, Send) or is_empty:
+            return work.finish({})
+        if not isinstance(action, Collective) or not objects:
+            error = AsyncObjError(f"{work.request} has no other rank to hear from in a fake group")
+            return work.finish(error)
+        operation = action.operation
+        if operation.receivers is Receivers.ROOT and action.root != self.rank:
+            return work.finish({})
+        own = objects[EVERYONE if operation.receivers is Receivers.ALL else self.rank]
+        work.finish({src: own for src in range(self.size) if operation.sends(src, action.root)})

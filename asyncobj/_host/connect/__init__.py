@@ -1,0 +1,1 @@
+"""How two ranks find each other and get a socket."""

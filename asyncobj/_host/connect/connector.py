@@ -1,0 +1,291 @@
+"""Makes one socket per pair of ranks, on first need, from whichever end can reach the other.
+
+When both ends dial at once, the lower rank's connection wins. A peer that cannot be reached may
+only be late, so a dial goes on until there is evidence that it is hopeless.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import os
+import socket
+import weakref
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from asyncobj._compat import system, torch_private
+from asyncobj._host.connect import addresses, jobs, listener
+from asyncobj._host.connect.addresses import Card
+from asyncobj._host.connect.directory import Directory
+from asyncobj._host.connect.listener import Hello, Listener
+from asyncobj._protocol import wire
+from asyncobj._protocol.agreement import Cause, Loss
+from asyncobj._protocol.link_frames import Goodbye
+from asyncobj._runtime import gloo, workers
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+
+_DIAL_TIMEOUT = 5.0
+_GRACE = 1.0  # How long the other end's own dial gets, once this end's is hopeless.
+_MAX_PAUSE = 0.5
+_PROBE_EVERY = 1.0
+
+
+class _NoSuchGroupError(ConnectionRefusedError):
+    """The peer's process answers, but it does not have this group open."""
+
+
+class Connector:
+    """Calls `decided` at most once for each peer, with a socket or a loss.
+
+    Any thread may construct it. After that it belongs to the I/O thread.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup, decided: Callable[[int, socket.socket | Loss], None]
+    ) -> None:
+        self._rank, self._size = group.rank(), group.size()
+        self.directory = Directory(group.get_group_store(), self._rank, self._size)
+        self.job = jobs.job_of(group)
+        self.card = Card(
+            os.urandom(16).hex(),
+            attempt=os.getenv("TORCHELASTIC_RESTART_COUNT", ""),
+            machine=addresses.machine_id(),
+            world_token=self.job.token,
+        )
+        self.known: dict[int, bytes] = {}  # The cards that came from the ranks themselves.
+        is_registered = self.job.world is not None
+        self._global_ranks = dist.get_process_group_ranks(group) if is_registered else None
+        self._group_name = group.group_name if is_registered else ""
+        self._group = weakref.ref(group)
+        self._on_decided = decided
+        self._decided: set[int] = set()
+        self._written_off: dict[int, Loss] = {}
+        self._hung_up: set[int] = set()  # The peers that have left the group's Gloo backend.
+        self._dials: dict[int, asyncio.Task[None]] = {}
+        self._greeting: dict[int, str] = {}  # The nonce to which a hello is on its way, by peer.
+        self._listener: Listener | None = None
+        self._listen_error = ""
+
+    def open(self) -> None:
+        card, store = self.card, self.directory.store
+        try:
+            if store is None:
+                raise OSError("its group has been destroyed")
+            self._listener = listener.listener_on(addresses.choose_host(store))
+        except OSError as error:
+            self._listen_error = f"this rank cannot listen: {error}"
+        else:
+            (card.host, *card.other_hosts), card.port = self._listener.hosts, self._listener.port
+            life = card.nonce[: len(listener.ANY_LIFE)]
+            token = self._listener.token
+            card.nonce = listener.make_nonce(token, self.job.token, self._group_name, life)
+            self._listener.groups[card.nonce] = self._welcome
+        self.directory.publish(card)
+
+    async def close(self) -> None:
+        self._decided.update(range(self._size))
+        await listener.cancel(list(self._dials.values()))
+        if self._listener:
+            await self._listener.leave(self.card.nonce)
+
+    def learn(self, cards: list[bytes]) -> None:
+        self.known = dict(enumerate(cards))
+        self.job.cards.update(zip(self._global_ranks or (), cards, strict=False))
+
+    def note_loss(self, peer: int, loss: Loss) -> None:
+        if self._global_ranks and loss.cause in (Cause.EXITED, Cause.DIED):
+            self.job.deaths.setdefault(self._global_ranks[peer], loss)
+
+    def dead_members(self) -> list[int]:
+        return [peer for peer in range(self._size) if self.job.deaths and self._death_of(peer)]
+
+    def dial(self, peer: int) -> None:
+        if peer not in self._decided and peer not in self._dials:
+            self._dials[peer] = shared(IoThread).spawn(self._dial(peer))
+
+    def give_up(self, peer: int, loss: Loss) -> None:
+        self._written_off[peer] = loss
+        # Let a handshake that is under way finish: the peer may have sent data before it died.
+        if peer not in self._greeting:
+            asyncio.get_running_loop().call_soon(self._decide, peer, loss)
+
+    def _decide(self, peer: int, outcome: socket.socket | Loss) -> None:
+        if peer not in self._decided:
+            self._decided.add(peer)
+            if (dial := self._dials.get(peer)) and dial is not asyncio.current_task():
+                dial.cancel()
+            if self._global_ranks and isinstance(outcome, socket.socket):
+                self.job.deaths.pop(self._global_ranks[peer], None)
+            self._on_decided(peer, outcome)
+
+    def _death_of(self, peer: int) -> Loss | None:
+        if peer in self._hung_up:
+            return Loss(Cause.DIED, "its connection to this rank in the group's backend has ended")
+        return self.job.deaths.get(self._global_ranks[peer]) if self._global_ranks else None
+
+    async def _dial(self, peer: int) -> None:
+        now = asyncio.get_running_loop().time
+        pause, give_up_at, probe_at = 0.002, math.inf, now() + _PROBE_EVERY / 4
+        loss = None
+        while True:
+            trouble = await self._try_every_card(peer)
+            loss = self._death_of(peer) or trouble or loss
+            if loss:
+                give_up_at = min(give_up_at, now() + _GRACE)
+            if peer in self._written_off:
+                self._decide(peer, self._written_off[peer])
+            elif loss and now() >= give_up_at:
+                self._decide(peer, loss)
+            if peer in self._decided:
+                return
+            if now() >= probe_at:
+                probe_at = now() + _PROBE_EVERY
+                workers.submit_blocking(lambda: self._probe(peer))
+            pause = min(2 * pause, 0.05 if loss else _MAX_PAUSE)
+            await asyncio.sleep(pause)
+
+    def _probe(self, peer: int) -> None:
+        """Ask Gloo, which can tell of a death before the peer has ever called this library."""
+        group = self._group()
+        backend = None if group is None else torch_private.backends(group).get("cpu")
+        if torch_private.is_gloo(backend) and gloo.has_hung_up(backend, peer):
+            self._hung_up.add(peer)
+
+    async def _try_every_card(self, peer: int) -> Loss | None:
+        """Try to connect once. Return a loss if there is evidence that this can never work."""
+        if peer not in self.known and (derived := self._derived_card(peer)):
+            try:
+                await self._greet(peer, derived)
+                return None
+            except _NoSuchGroupError:
+                return None  # The peer has yet to make its first call on this group.
+            except (OSError, asyncio.TimeoutError):
+                pass  # It may have moved to another port, which only the store can tell.
+        if peer in self.known:
+            card: Card | None = Card.decode(self.known[peer])
+        else:
+            card = (await self.directory.read([peer])).get(peer)
+        if card is None:
+            error = self.directory.error and f"the group's store failed: {self.directory.error}"
+            trouble = error or self.directory.garbled.get(peer)
+            return Loss(Cause.UNUSABLE, f"it cannot be found, as {trouble}") if trouble else None
+        try:
+            await self._greet(peer, card)
+        except (OSError, asyncio.TimeoutError) as error:
+            if await self._is_hopeless(peer, card, error):
+                return _unreachable(self._rank, peer, card, error)
+        return None
+
+    def _derived_card(self, peer: int) -> Card | None:
+        """Return a card for this group that is worked out from the peer's card in another."""
+        if not (text := self._global_ranks and self.job.cards.get(self._global_ranks[peer])):
+            return None
+        card = Card.decode(text)
+        nonce = listener.make_nonce(
+            card.nonce, card.world_token, self._group_name, listener.ANY_LIFE
+        )
+        return dataclasses.replace(card, nonce=nonce)
+
+    async def _is_hopeless(self, peer: int, dialled: Card, error: Exception) -> bool:
+        """Tell a peer that cannot be reached from one that has yet to replace its stale card."""
+        own = self.card
+        is_refused = isinstance(error, ConnectionRefusedError) and peer in self.known
+        # A refusal at a loopback address of another machine says nothing about that machine.
+        if is_refused and (
+            addresses.is_loopback(own.host) or not addresses.is_loopback(dialled.host)
+        ):
+            return True
+        if dialled.nonce not in own.unreachable:
+            own.unreachable.append(dialled.nonce)
+            self.directory.publish(own)
+        card = (await self.directory.read([peer])).get(peer)
+        if not card:
+            return bool(self.directory.error)
+        return card.nonce == dialled.nonce and own.nonce in card.unreachable
+
+    async def _greet(self, peer: int, card: Card) -> None:
+        if self._listen_error or not card.host:
+            raise OSError(self._listen_error or "it cannot listen")
+        *routes, last = addresses.routes(card, self.card.machine)
+        for route in routes:
+            try:
+                if await self._greet_by(route, peer, card):
+                    return
+            except _NoSuchGroupError:
+                raise
+            except (OSError, asyncio.TimeoutError):
+                continue
+        await self._greet_by(last, peer, card)
+
+    async def _greet_by(self, route: addresses.Route, peer: int, card: Card) -> bool:
+        """Return whether the peer's own listener was reached, whatever it then said."""
+        family, address = route
+        with contextlib.ExitStack() as cleanup:
+            sock = cleanup.enter_context(addresses.adopt(socket.socket(family)))
+            connecting = asyncio.get_running_loop().sock_connect(sock, address)
+            await asyncio.wait_for(connecting, _DIAL_TIMEOUT)
+            if peer in self._decided:
+                return True
+            # There is no time limit from here: once the hello is out, the peer may count on it.
+            self._greeting[peer] = card.nonce
+            cleanup.callback(self._greeting.pop, peer, None)
+            sock.send(self._hello(card.nonce))
+            cleanup.callback(_say_goodbye, sock)
+            hello = await listener.read_hello(sock)
+            if hello and hello.nonce == listener.NO_SUCH_GROUP:
+                raise _NoSuchGroupError("it does not have this group open")
+            if hello and (hello.rank, hello.quoted) == (peer, self.card.nonce):
+                del self._greeting[peer]
+                if self._settle(sock, hello):
+                    cleanup.pop_all()
+            # A listener that hangs up on the local socket means "not now". By TCP, it may also be
+            # some other program that has the same port at another of the card's addresses.
+            return hello is not None or isinstance(address, str)
+
+    def _welcome(self, sock: socket.socket, hello: Hello) -> bool:
+        """Take a connection that the peer has made. Hanging up means "not now"."""
+        peer = hello.rank
+        is_dialling = listener.names(self._greeting.get(peer, ""), hello.nonce)
+        is_outranked = self._rank < peer and is_dialling
+        # Such a peer has closed and come back, and must wait until this rank has closed too.
+        has_come_back = peer in self.known and Card.decode(self.known[peer]).nonce != hello.nonce
+        is_unwanted = peer >= self._size or peer in self._decided or is_outranked or has_come_back
+        if is_unwanted or hello.is_replaced != self.job.is_replaced():
+            return False
+        sock.send(self._hello(hello.nonce))
+        return self._settle(sock, hello)
+
+    def _settle(self, sock: socket.socket, hello: Hello) -> bool:
+        if hello.rank in self._decided:
+            return False
+        try:
+            wire.check_version(hello.version)
+        except wire.WireError as error:
+            self._decide(hello.rank, Loss(Cause.UNUSABLE, str(error)))
+            return False
+        self._decide(hello.rank, sock)
+        return True
+
+    def _hello(self, quoted: str) -> bytes:
+        is_replaced = self.job.is_replaced()
+        return Hello(wire.VERSION, self._rank, self.card.nonce, quoted, is_replaced).pack()
+
+
+def _say_goodbye(sock: socket.socket) -> None:
+    """The peer may have taken this connection, and must not think that this rank has died."""
+    with contextlib.suppress(OSError):
+        system.send(sock, wire.pack(Goodbye(exits=False)), None)
+
+
+def _unreachable(rank: int, peer: int, card: Card, error: Exception) -> Loss:
+    if isinstance(error, _NoSuchGroupError):
+        return Loss(Cause.CLOSED, "it has closed this group")
+    return Loss(
+        Cause.UNUSABLE,
+        f"rank {rank} cannot connect to rank {peer} ({card.host}:{card.port}: "
+        f"{str(error) or 'timed out'}); if it is alive, set GLOO_SOCKET_IFNAME to an interface "
+        'that all hosts share, or use Channel(transport="group")',
+    )

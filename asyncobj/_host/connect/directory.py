@@ -1,0 +1,158 @@
+"""Each rank's card in the group's store.
+
+Store calls can block, so they run on a lane that all groups share, and none waits for a key. They
+use only `set`, `get` and `check`, which every store has. Keys outlive a re-init or a restart, so
+any card may be stale.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from torch.distributed import Store, TCPStore
+
+from asyncobj._host.connect import addresses
+from asyncobj._host.connect.addresses import Card
+from asyncobj._protocol.effects import Turns
+from asyncobj._runtime.process import shared
+from asyncobj._runtime.workers import Lane
+
+T = TypeVar("T")
+
+_PATIENCE = 1.0  # How long a store call that is under way is waited for at a time.
+_CONNECT_TIMEOUT = 5.0
+
+
+class _StoreLane(Lane):
+    pass
+
+
+class Directory:
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self.store: Store | None = store
+        self.error: str | None = None  # This is set for good once the store has failed.
+        self.garbled: dict[int, str] = {}  # What is wrong with a rank's key, as last read.
+        self._client: Any = None  # Torch's stubs for stores lack `clone` and admit no bytes.
+        self._rank = rank
+        self._size = size
+        self._published = b""
+        self._has_turns = False
+        self._in_use = threading.Lock()
+
+    def publish(self, card: Card) -> None:
+        text = card.encode()
+        self._has_turns = bool(card.turns)
+        self._submit(lambda: self._replace(text))
+
+    async def read(self, ranks: Sequence[int]) -> dict[int, Card]:
+        """Return the cards that exist. There are none if the store has failed."""
+        return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
+
+    async def turns(self, attempt: str) -> Mapping[int, Turns] | None:
+        cards = await self.read(range(self._size))
+        if self.error:
+            return None
+        return {
+            rank: {int(channel): turn for channel, turn in card.turns.items()}
+            for rank, card in cards.items()
+            if card.attempt == attempt
+        }
+
+    def close(self, store_lives_on: bool) -> None:
+        # Old turns would make this rank look punctual to the next users of these keys. But torch
+        # prints a stack trace when a store is gone, as rank 0's often is by the end of a job.
+        agent_has_store = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if self._has_turns and (store_lives_on or agent_has_store):
+            concurrent.futures.wait([self._submit(lambda: self._replace(b""))], _PATIENCE)
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Drop the store on this thread, so that its file or port is free for the next group."""
+        self.error = self.error or "its group has been destroyed"
+        if self._in_use.acquire(timeout=_PATIENCE):
+            self._in_use.release()
+        self.store = self._client = None
+
+    def _submit(self, job: Callable[[], T]) -> "concurrent.futures.Future[T | None]":
+        result: concurrent.futures.Future[T | None] = concurrent.futures.Future()
+
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                value = self._attempt(job)
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    result.set_result(value)
+
+        shared(_StoreLane).submit(run)
+        return result
+
+    def _attempt(self, job: Callable[[], T]) -> T | None:
+        with self._in_use:
+            try:
+                if self.error is None and self.store is not None:
+                    self._client = self._client or _own_client(self.store)
+                    return job()
+            except Exception as error:
+                self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return None
+
+    def _replace(self, text: bytes) -> None:
+        # This rank's next group may use the same key, and its card must not be overwritten.
+        key = _key(self._rank)
+        if not self._published or self._get([key]).get(key) == self._published:
+            self._client.set(key, text)
+            self._published = text
+
+    def _read(self, ranks: Sequence[int]) -> dict[int, Card]:
+        texts, cards = self._get([_key(rank) for rank in ranks]), {}
+        for rank in ranks:
+            self.garbled.pop(rank, None)
+            try:
+                if text := texts.get(_key(rank)):
+                    cards[rank] = Card.decode(text)
+            except (ValueError, TypeError, AttributeError):
+                self.garbled[rank] = f"the store's key {_key(rank)} is garbled: {text!r:.60}"
+        return cards
+
+    def _get(self, keys: list[str]) -> dict[str, bytes]:
+        if not self._client.check(keys):
+            keys = [key for key in keys if len(keys) > 1 and self._client.check([key])]
+        return dict(zip(keys, self._client.multi_get(keys), strict=True)) if keys else {}
+
+
+def _own_client(store: Any) -> object:
+    """Return a store that the user's own blocking `get` cannot hold up."""
+    server = addresses.innermost(store)
+    if not isinstance(server, TCPStore):
+        return store
+    # If the server goes, cloning keeps trying for the whole of the store's timeout and cannot be
+    # stopped. So it has a thread of its own, which is left behind when the server stops answering.
+    client = None
+    while client is None or not concurrent.futures.wait([client], _PATIENCE).done:
+        socket.create_connection((server.host, server.port), _CONNECT_TIMEOUT).close()
+        client = client or _start_cloning(store)
+    return client.result()
+
+
+def _start_cloning(store: Any) -> "concurrent.futures.Future[object]":
+    client: concurrent.futures.Future[object] = concurrent.futures.Future()
+
+    def clone() -> None:
+        try:
+            client.set_result(store.clone())
+        except Exception as error:
+            client.set_exception(error)
+
+    try:
+        threading.Thread(target=clone, name="asyncobj-store", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread during exit.
+        clone()
+    return client
+
+
+def _key(rank: int) -> str:
+    return f"asyncobj/{rank}"

@@ -1,0 +1,146 @@
+"""The process's listening sockets, which all its groups share, and the hello that opens a link.
+
+A nonce has three parts: the listener's token, the group's address, and which life of that group's
+session this is. The first two keep strangers out. A dialler that has worked the address out for
+itself, without the store, gives ANY_LIFE for the third.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from asyncobj._host.connect import addresses
+from asyncobj._protocol import wire
+from asyncobj._protocol.requests import digest
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+
+ANY_LIFE = "*" * 8
+NO_SUCH_GROUP = "0" * 32  # The answer's nonce when the listener is right but the group is not open.
+
+_TOKEN_LENGTH = 12
+_HELLO = struct.Struct("<4sHI32s32s?")  # Every wire version keeps this layout.
+_HELLO_TIMEOUT = 60.0
+_MAX_UNGREETED = 64  # Past this the oldest silent connection is dropped. A real rank dials again.
+_ACCEPT_PAUSE = 0.5
+
+
+class Hello(NamedTuple):
+    version: int
+    rank: int
+    nonce: str
+    quoted: str  # The other end's nonce.
+    is_replaced: bool  # Whether a new default group has replaced the sender's.
+
+    def pack(self) -> bytes:
+        nonces = self.nonce.encode("latin-1"), self.quoted.encode("latin-1")
+        return _HELLO.pack(wire.MAGIC, self.version, self.rank, *nonces, self.is_replaced)
+
+
+async def read_hello(sock: socket.socket) -> Hello | None:
+    data = b""
+    while len(data) < _HELLO.size:
+        if not (more := await asyncio.get_running_loop().sock_recv(sock, _HELLO.size - len(data))):
+            return None
+        data += more
+    magic, version, rank, nonce, quoted, is_replaced = _HELLO.unpack(data)
+    if magic != wire.MAGIC:
+        return None
+    return Hello(version, rank, nonce.decode("latin-1"), quoted.decode("latin-1"), is_replaced)
+
+
+def make_nonce(like: str, world_token: str, group_name: str, life: str) -> str:
+    """Return a group's nonce at the listener whose token begins `like`."""
+    return like[:_TOKEN_LENGTH] + f"{digest(world_token, group_name):016x}"[-12:] + life
+
+
+def names(quoted: str, nonce: str) -> bool:
+    return quoted in (nonce, nonce[: -len(ANY_LIFE)] + ANY_LIFE)
+
+
+class _Listeners:
+    def __init__(self) -> None:
+        self.by_host: dict[str, Listener] = {}
+
+
+def listener_on(host: str) -> "Listener":
+    listeners = shared(_Listeners).by_host
+    return listeners.get(host) or listeners.setdefault(host, Listener(host))
+
+
+class Listener:
+    """Belongs to the I/O thread. It closes when its last group leaves."""
+
+    def __init__(self, host: str) -> None:
+        self.token = os.urandom(_TOKEN_LENGTH // 2).hex()
+        self.hosts = addresses.public_hosts(host)
+        # By nonce. Each takes a connection with its hello, and returns whether it keeps it.
+        self.groups: dict[str, Callable[[socket.socket, Hello], bool]] = {}
+        self._host = host
+        self._ungreeted: dict[asyncio.Task[None], socket.socket] = {}
+        family = addresses.family_of(host)
+        self._sockets = [socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)]
+        self.port: int = self._sockets[0].getsockname()[1]
+        if name := addresses.local_address(self.hosts[0], self.port):
+            with contextlib.suppress(OSError):  # Ranks of this machine then come by TCP.
+                local = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
+                self._sockets.append(local)
+        spawn = shared(IoThread).spawn
+        self._acceptors = [spawn(self._accept(addresses.adopt(sock))) for sock in self._sockets]
+
+    async def leave(self, nonce: str) -> None:
+        del self.groups[nonce]
+        if self.groups:
+            return
+        del shared(_Listeners).by_host[self._host]
+        sockets = [*self._sockets, *self._ungreeted.values()]
+        await cancel([*self._acceptors, *self._ungreeted])
+        for sock in sockets:
+            sock.close()
+
+    async def _accept(self, listening: socket.socket) -> None:
+        io = shared(IoThread)
+        while True:
+            try:
+                sock, _ = await io.loop.sock_accept(listening)
+            except OSError:  # The process may be out of descriptors. The dialler waits meanwhile.
+                await asyncio.sleep(_ACCEPT_PAUSE)
+                continue
+            if len(self._ungreeted) >= _MAX_UNGREETED:
+                self._ungreeted.pop(oldest := next(iter(self._ungreeted)))
+                oldest.cancel()
+            self._ungreeted[io.spawn(self._answer(addresses.adopt(sock)))] = sock
+            await asyncio.sleep(0)  # A backlog of connections must not be accepted all at once.
+
+    async def _answer(self, sock: socket.socket) -> None:
+        task, is_kept = asyncio.current_task(), False
+        assert task
+        timer = asyncio.get_running_loop().call_later(_HELLO_TIMEOUT, task.cancel)
+        try:
+            with contextlib.suppress(OSError):
+                hello = await read_hello(sock)
+                self._ungreeted.pop(task, None)
+                is_kept = hello is not None and self._route(sock, hello)
+        finally:
+            timer.cancel()
+            self._ungreeted.pop(task, None)
+            if not is_kept:
+                sock.close()
+
+    def _route(self, sock: socket.socket, hello: Hello) -> bool:
+        for nonce, welcome in reversed(self.groups.items()):
+            if names(hello.quoted, nonce):
+                return welcome(sock, hello)
+        if hello.quoted.startswith(self.token):
+            sock.send(Hello(wire.VERSION, 0, NO_SUCH_GROUP, hello.nonce, False).pack())
+        return False
+
+
+async def cancel(tasks: list["asyncio.Task[None]"]) -> None:
+    # Before Python 3.12, `wait_for` can swallow a cancellation.
+    while tasks := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(tasks, timeout=0.1)

@@ -1,0 +1,97 @@
+"""A large encoded object in host memory, which may still be arriving or being written."""
+
+import bisect
+import itertools
+import mmap
+from collections.abc import Callable, Sequence
+
+import torch
+
+from asyncobj._codec import memory
+from asyncobj._codec.dump import Capture
+from asyncobj._codec.load import Segment
+from asyncobj._compat import devices
+from asyncobj._host.payloads import shared_files
+from asyncobj._host.payloads.shared_files import SharedFile
+from asyncobj._protocol.requests import Failure
+
+
+class Payload:
+    """Once it has been submitted, it belongs to the I/O thread.
+
+    Its first `filled` bytes may be read, so a rank can pass on the start before the end has come.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], views: Sequence[memoryview], file: SharedFile | None = None
+    ) -> None:
+        """`sizes` are the segments'. The bytes are in `file`, or else in `views` however cut."""
+        self.sizes = sizes
+        self.nbytes = self.filled = sum(sizes)
+        self.file = file
+        self.blob_count = 0  # How many segments after the first are `bytes` objects.
+        self.is_staged = False
+        self.failure: Failure | None = None  # Why the rest will never come.
+        self.watchers: set[Callable[[], None]] = set()
+        self._use(views)
+
+    def segments(self) -> list[Segment]:
+        return list(self._views)
+
+    def slice(self, start: int, stop: int) -> list[memoryview]:
+        if self.file and not self._views:
+            self._use([memoryview(mmap.mmap(self.file.descriptor, self.nbytes))])
+        first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        return [
+            view[max(0, start - offset) : stop - offset]
+            for view, offset in zip(self._views[first:last], self._starts[first:last], strict=True)
+        ]
+
+    def fill(self, filled: int, failure: Failure | None = None) -> None:
+        self.filled, self.failure, self.is_staged = filled, failure, False
+        for watcher in list(self.watchers):
+            watcher()
+
+    def _use(self, views: Sequence[memoryview]) -> None:
+        self._views = views
+        self._starts = list(itertools.accumulate(map(len, views), initial=0))
+
+
+def to_receive(sizes: Sequence[int], blob_count: int) -> Payload:
+    views = [
+        memory.allocate_bytes(size) if 0 < position <= blob_count else memory.allocate(size)
+        for position, size in enumerate(sizes)
+    ]
+    payload = Payload(sizes, views)
+    payload.filled, payload.blob_count = 0, blob_count
+    return payload
+
+
+def from_host(capture: Capture, copy: bool) -> Payload:
+    """Return the payload of an object that has no accelerator memory."""
+    fixed = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)]
+    lent = [segment for segment in capture.segments if isinstance(segment, memoryview)]
+    suits_a_file = (copy or not lent) and capture.nbytes >= shared_files.MIN_BYTES
+    if suits_a_file and (file := shared_files.write(fixed + lent)):
+        payload = Payload(capture.sizes, [], file)
+    else:
+        payload = Payload(capture.sizes, fixed + ([memory.snapshot(*lent)] if copy else lent))
+    payload.blob_count = len(capture.blobs)
+    return payload
+
+
+def from_accelerator(capture: Capture, copy: bool) -> tuple[Payload, devices.Readiness]:
+    """Queue copies to the host behind the work on the caller's streams, and do not wait."""
+    tensors = [segment for segment in capture.segments if isinstance(segment, torch.Tensor)]
+    nbytes = sum(map(len, tensors))
+    pinned = torch.empty(nbytes, dtype=torch.uint8, device=devices.CPU, pin_memory=True)
+    views, at = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)], 0
+    for segment in capture.segments:
+        if isinstance(segment, memoryview):
+            views.append(memory.snapshot(segment) if copy else segment)
+        else:
+            target = pinned[at : (at := at + len(segment))].copy_(segment, non_blocking=True)
+            views.append(memory.window(target.data_ptr(), len(target), pinned))
+    payload = Payload(capture.sizes, views)
+    payload.filled, payload.is_staged, payload.blob_count = 0, True, len(capture.blobs)
+    return payload, devices.mark({tensor.device for tensor in tensors})

@@ -1,0 +1,207 @@
+"""All that passes between this rank and one other: the engine's frames, and payloads."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol, get_args
+
+import torch.distributed as dist
+
+from asyncobj._host.link import Link, SocketLink
+from asyncobj._host.payloads import shared_files
+from asyncobj._host.payloads.carriers import Carrier, FileCarrier, LinkCarrier, Way
+from asyncobj._host.payloads.gloo_carrier import GlooCarrier
+from asyncobj._host.payloads.payload import Payload
+from asyncobj._host.payloads.transfers import Receiver, Sender
+from asyncobj._protocol import frames, link_frames, wire
+from asyncobj._protocol.agreement import Cause, Loss
+from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.frames import Frame, Parcel
+from asyncobj._protocol.link_frames import LinkFrame
+from asyncobj._protocol.requests import Content, Failure
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+
+_SEALED = 2  # The channel of a parcel that holds frames.
+_ENGINE_FRAMES = frozenset(get_args(Frame))
+_ACKNOWLEDGED = (frames.Message, frames.Body)
+
+_Outgoing = tuple[Frame, bool]  # With whether the engine wants to hear that it has been sent.
+
+
+class Host(Protocol):
+    rank: int
+    size: int
+    engine: Engine
+
+    def apply_soon(self) -> None:
+        """Carry out the engine's effects once the current events are handled."""
+
+    def lose(self, peer: int, loss: Loss) -> None: ...
+
+
+class Peer:
+    """Belongs to the I/O thread.
+
+    Between machines, a message counts as sent only when the peer's process has acknowledged it.
+    Until then it may be in this machine's kernel, which discards it if this process ends abruptly.
+
+    If Gloo is to encrypt, the link is sealed: the engine's frames go through Gloo too, as payloads.
+    """
+
+    def __init__(self, host: Host, rank: int, make_link: Callable[["Peer"], Link]) -> None:
+        self._host = host
+        self._rank = rank
+        self._io = shared(IoThread)
+        self._is_open = True
+        self.link = make_link(self)
+        self._is_remote = isinstance(self.link, SocketLink) and not self.link.is_local
+        self.is_sealed = self._is_remote and os.getenv("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
+        self._carriers: dict[Way, Carrier] = {}
+        self._failed_ways: set[Way] = set()
+        self._sender = Sender(self)
+        self._receiver = Receiver(self, host.rank)
+        self._unacknowledged: deque[_Outgoing] = deque()
+        self._to_acknowledge = 0
+        self._to_seal: list[_Outgoing] = []
+
+    def transmit(self, frame: Frame | Parcel, confirm: bool) -> None:
+        if isinstance(frame, Parcel):
+            self._sender.send(frame, partial(self.on_written, frame))
+        elif self.is_sealed:
+            self._to_seal.append((frame, confirm))
+            self.flush_soon()
+        elif self._is_remote and isinstance(frame, _ACKNOWLEDGED):
+            self._unacknowledged.append((frame, confirm))
+            self.link.send(frame)
+        else:
+            self.link.send(frame, confirm)
+
+    def say_goodbye(self, exits: bool) -> None:
+        if isinstance(self.link, SocketLink):
+            self._queue_waiting()
+            self.link.send(link_frames.Goodbye(exits))
+            self.link.end()
+
+    def close(self) -> None:
+        self._is_open = False
+        self.link.close()
+        self._sender.close()
+        self._receiver.close(Failure(self._rank, "it was lost in mid-payload"))
+        for carrier in self._carriers.values():
+            carrier.close()
+        self._unacknowledged.clear()
+
+    # The link calls these.
+
+    def flush_soon(self) -> None:
+        self._io.unflushed[self._flush] = None
+
+    def on_written(self, frame: Frame | LinkFrame | Parcel) -> None:
+        self._host.engine.sent(self._rank, frame)  # type: ignore[arg-type]
+        self._host.apply_soon()
+
+    def on_lost(self, loss: Loss) -> None:
+        self._host.lose(self._rank, loss)
+
+    def on_frame(self, frame: Frame | LinkFrame) -> None:
+        try:
+            if self._is_open:
+                self._handle(frame)
+        except Exception as error:  # Whatever a peer sends, this link ends and nothing hangs.
+            self.on_lost(Loss(Cause.UNUSABLE, f"it sent a frame that cannot be used: {error!r}"))
+        self._host.apply_soon()
+
+    # The transfers call these.
+
+    def carrier(self, way: Way) -> Carrier:
+        if way not in self._carriers:
+            if way is Way.GLOO:
+                assert isinstance(self.link, SocketLink)
+                self._carriers[way] = GlooCarrier(self.link, self._host.rank < self._rank)
+            else:
+                self._carriers[way] = (FileCarrier if way is Way.FILE else LinkCarrier)(self.link)
+        return self._carriers[way]
+
+    def choose_way(self, payload: Payload) -> Way:
+        if self.is_sealed:
+            return Way.GLOO
+        best = Way.LINK
+        if payload.nbytes >= shared_files.MIN_BYTES and self.link.is_local:
+            best = Way.FILE
+        elif payload.nbytes >= shared_files.MIN_BYTES and self._is_remote:
+            best = Way.GLOO if dist.is_gloo_available() else Way.LINK
+        return Way.LINK if best in self._failed_ways else best
+
+    def way_failed(self, way: Way) -> None:
+        self._failed_ways.add(way)
+        if self.is_sealed or way is Way.LINK:
+            reason = "no encrypted Gloo connection to it can be made; check Gloo's TLS settings"
+            self.on_lost(Loss(Cause.UNUSABLE, reason if self.is_sealed else "it took no payload"))
+
+    def admit(self, manifest: link_frames.Manifest) -> float | None:
+        if manifest.channel == _SEALED:
+            return math.inf
+        return self._host.engine.admit(manifest.channel, manifest.turn, manifest.src)
+
+    def arriving(self, parcel: Parcel) -> None:
+        if parcel.channel != _SEALED:
+            self._host.engine.arriving(parcel)
+
+    def landed(self, parcel: Parcel, content: Content) -> None:
+        if parcel.channel != _SEALED:
+            self._host.engine.landed(parcel, content)
+        elif isinstance(content, Payload):
+            for frame in wire.parse(content.slice(0, content.nbytes)[0], self._host.size)[0]:
+                self.on_frame(frame)
+        self._host.apply_soon()
+
+    def _handle(self, frame: Frame | LinkFrame) -> None:
+        if type(frame) in _ENGINE_FRAMES:
+            self._host.engine.receive(self._rank, frame)  # type: ignore[arg-type]
+            if self._is_remote and not self.is_sealed and isinstance(frame, _ACKNOWLEDGED):
+                self._to_acknowledge += 1
+                self.flush_soon()
+            return
+        match frame:
+            case link_frames.Ack():
+                self._confirm([self._unacknowledged.popleft() for _ in range(frame.messages)])
+            case link_frames.Manifest():
+                self._receiver.on_manifest(frame)
+            case link_frames.Piece():
+                self._receiver.on_piece(frame)
+            case link_frames.Withheld():
+                self._receiver.on_withheld(frame)
+            case link_frames.Answer():
+                self._sender.on_answer(frame)
+            case link_frames.GlooKey() | link_frames.Go():
+                carrier = self.carrier(Way.GLOO)
+                assert isinstance(carrier, GlooCarrier)
+                carrier.on_frame(frame)
+            case link_frames.Goodbye() if frame.exits:
+                self.on_lost(Loss(Cause.EXITED, "it has exited"))
+            case link_frames.Goodbye():
+                self.on_lost(Loss(Cause.CLOSED, "it has closed this group, and has not died"))
+
+    def _confirm(self, arrived: list[_Outgoing]) -> None:
+        for frame, confirm in arrived:
+            if confirm:
+                self.on_written(frame)
+
+    def _flush(self) -> None:
+        if self._is_open:
+            self._queue_waiting()
+            self.link.flush()
+
+    def _queue_waiting(self) -> None:
+        """Queue the frames that are put off so that one can stand for many."""
+        if self._to_acknowledge:
+            self.link.send(link_frames.Ack(self._to_acknowledge))
+            self._to_acknowledge = 0
+        if self._to_seal:
+            batch, self._to_seal = self._to_seal, []
+            data = memoryview(bytearray().join(wire.pack(frame) for frame, _ in batch))
+            parcel = Parcel(_SEALED, 0, self._host.rank, Payload([len(data)], [data]))
+            self._sender.send(parcel, partial(self._confirm, batch))

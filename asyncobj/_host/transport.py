@@ -1,0 +1,323 @@
+"""Runs one group's engine on the I/O thread, and carries out its effects."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+import torch.distributed as dist
+
+from asyncobj._call.transport import Transport, Work
+from asyncobj._codec import inline
+from asyncobj._codec.dump import Capture
+from asyncobj._compat import torch_private
+from asyncobj._errors import AsyncObjError, ClosedError
+from asyncobj._host.connect import listener
+from asyncobj._host.connect.connector import Connector
+from asyncobj._host.link import Link, SocketLink
+from asyncobj._host.payloads import payload, shared_files
+from asyncobj._host.peer import Peer
+from asyncobj._protocol import effects
+from asyncobj._protocol.agreement import Cause, Loss
+from asyncobj._protocol.collectives import MACHINE_ID_BYTES
+from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.requests import (
+    Context,
+    Contribution,
+    Encoded,
+    Failure,
+    Receive,
+    Request,
+    inline_limit,
+)
+from asyncobj._runtime import completion, workers
+from asyncobj._runtime.failures import describe
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import logger, shared
+
+MIN_LINGER = 2.0
+_MAX_SPARE_COPY = 2**28
+_SURVEY_TIMEOUT = 2.0
+
+
+class HostTransport(Transport):
+    engine: Engine
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        super().__init__(group)
+        self._io = shared(IoThread)
+        self._connector = Connector(group, self._on_decided) if group and self.size > 1 else None
+        self._closed = threading.Event()
+        self._close_by = 0.0
+        self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
+        # The rest belongs to the I/O thread.
+        self._is_open = False
+        self._is_closing = False
+        self._works: dict[Request, Work] = {}  # Those that the engine has.
+        self._lent: dict[Request, list[shared_files.SharedFile]] = {}
+        self._peers: dict[int, Peer] = {}
+        self._lost: set[int] = set()
+        self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
+        self._endings: list[effects.Finish | effects.Release] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._survey: asyncio.Task[None] | None = None
+
+    def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
+        limit = inline_limit(work.request.action, self.size)
+        contribution: dict[int, Encoded] = {}
+        for dst, capture in captures.items():
+            if capture.uses_accelerator:
+                with torch_private.real_tensors():
+                    staged, copied = payload.from_accelerator(capture, copy)
+                contribution[dst] = staged
+                completion.when(copied.has_run, partial(self._on_staged, work, staged))
+            elif capture.nbytes <= limit:
+                contribution[dst] = inline.join(capture)
+            else:
+                contribution[dst] = payload.from_host(
+                    capture, copy or _is_worth_copying(work, capture)
+                )
+        return contribution
+
+    def submit(self, work: Work, contribution: Contribution) -> None:
+        if work.is_started:
+            return
+        work.contribution = contribution
+        self.pending[work.request] = work
+        self._io.post(partial(self._start, work))
+
+    def withdraw(self, work: Work) -> None:
+        self._io.post(partial(self._withdraw, work))
+
+    def configure(self, context: Context) -> None:
+        self._contexts.add(context)
+        if self._is_open:
+            self._io.post(self._take_contexts)
+
+    def waiting_for(self, request: Request) -> set[int]:
+        return self.engine.waiting_for(request) if self._is_open else set()
+
+    def retire(self) -> None:
+        # Calls that have yet to find their peers still need the store, which rank 0 may be hosting.
+        if self._connector and (self._connector.known or not self.pending):
+            self._connector.directory.let_go()
+
+    def begin_closing(self, linger: float, exits: bool) -> None:
+        self._close_by = time.monotonic() + max(linger, MIN_LINGER)
+        if self._is_open or self.pending:
+            self._io.post(partial(self._begin_closing, exits))
+        else:
+            self._is_closing = True
+            self._closed.set()
+
+    def wait_until_closed(self, store_lives_on: bool) -> None:
+        self._closed.wait(min(self._close_by + 1 - time.monotonic(), threading.TIMEOUT_MAX))
+        if self._connector:
+            self._connector.directory.close(store_lives_on)
+        self._io.join(1)
+
+    def _on_staged(self, work: Work, staged: payload.Payload, error: Exception | None) -> None:
+        if error is None:
+            return self._io.post(partial(staged.fill, staged.nbytes))
+        failure = Failure(self.rank, describe(error))
+        work.finish(error, is_held=True)
+        self._io.post(partial(staged.fill, 0, failure))
+
+    # The rest runs on the I/O thread.
+
+    def apply_soon(self) -> None:
+        self._io.unflushed[self._apply] = None
+
+    def lose(self, peer: int, loss: Loss) -> None:
+        self._lost.add(peer)
+        self._backlog.pop(peer, None)
+        # A peer that hangs up in answer to this rank's goodbye has not died.
+        if self._connector and not self._is_closing:
+            self._connector.note_loss(peer, loss)
+        lost = self._peers.pop(peer, None)
+        # The news goes out first, so that the ranks downstream of a payload know why it has ended.
+        self.engine.lose(peer, loss)
+        self._apply()
+        if lost:
+            if loss.cause is Cause.UNUSABLE:
+                lost.say_goodbye(exits=False)  # Otherwise the peer would take this rank for dead.
+            lost.close()
+
+    def crash(self, error: BaseException | None) -> None:
+        for work in list(self.pending.values()):
+            work.finish(AsyncObjError(f"{work.request} met an internal error: {error!r}"))
+
+    def _open(self) -> None:
+        introduction = bytes(MACHINE_ID_BYTES)
+        if connector := self._connector:
+            connector.open()
+            introduction = bytes.fromhex(connector.card.machine) + connector.card.encode()
+        self.engine = Engine(self.rank, self.size, introduction)
+        self._peers[self.rank] = Peer(self, self.rank, Link)
+        self._io.users.add(self)
+        self._is_open = True
+        self._take_contexts()
+        for peer in connector.dead_members() if connector else ():
+            self._connect(peer)
+
+    def _take_contexts(self) -> None:
+        while self._contexts:
+            self.engine.mailbox.configure(self._contexts.pop())
+            self.apply_soon()
+
+    def _start(self, work: Work) -> None:
+        request, contribution = work.request, work.contribution
+        if work.is_started or (work.is_finished and isinstance(request.action, Receive)):
+            return
+        if self._is_closing:
+            return work.finish(ClosedError(f"{request} was made after its group had closed"))
+        if not self._is_open:
+            self._open()
+        assert contribution is not None
+        work.is_started, work.contribution = True, None
+        self._works[request] = work
+        for encoded in () if isinstance(contribution, Failure) else contribution.values():
+            if isinstance(encoded, payload.Payload) and encoded.file:
+                self._lent.setdefault(request, []).append(encoded.file)
+        self.engine.start(request, contribution)
+        self.apply_soon()
+
+    def _withdraw(self, work: Work) -> None:
+        if self._is_open and not self._is_closing:
+            self._apply()  # The engine may just have given it a message.
+            letter, work.letter = work.letter, None
+            self.engine.withdraw(work.request, letter)
+            self.apply_soon()
+
+    def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
+        if isinstance(outcome, Loss):
+            return self._io.run(self.lose, peer, outcome)
+        linked = Peer(self, peer, lambda owner: SocketLink(owner, outcome, self.size))
+        self._peers[peer] = linked
+        for _, frame, confirm in self._backlog.pop(peer, ()):
+            linked.transmit(frame, confirm)
+        self.engine.linked(peer)
+        self._io.run(self.apply_soon)
+
+    def _connect(self, peer: int) -> None:
+        if self._connector and peer not in self._peers:
+            self._connector.dial(peer)
+
+    def _apply(self) -> None:
+        pending = self.engine.effects
+        while pending:
+            batch = pending.copy()
+            pending.clear()
+            for effect in () if self._is_closing else batch:
+                self._carry_out(effect)
+        # Calls end only after the writes, since a rank may exit the moment that its call has ended.
+        if self._endings:
+            self._io.unflushed.pop(self._end_calls, None)
+            self._io.unflushed[self._end_calls] = None
+
+    def _carry_out(self, effect: effects.Effect) -> None:
+        connector = self._connector
+        match effect:
+            case effects.Transmit() if peer := self._peers.get(effect.peer):
+                peer.transmit(effect.frame, effect.confirm)
+            case effects.Transmit() if effect.peer not in self._lost:
+                self._backlog[effect.peer].append(effect)
+                self._connect(effect.peer)
+            case effects.Finish() | effects.Release() if work := self._works.get(effect.request):
+                if isinstance(effect, effects.Finish):
+                    work.letter = effect.letter
+                self._endings.append(effect)
+            case effects.Connect():
+                self._connect(effect.peer)
+            case effects.Moving() if work := self._works.get(effect.request):
+                work.enter("payload")
+            case effects.Wake():
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = self._io.loop.call_at(effect.when, self._io.run, self._tick)
+            case effects.GiveUp() if connector and effect.rank != self.rank:
+                connector.note_loss(effect.rank, effect.loss)
+                connector.give_up(effect.rank, effect.loss)
+            case effects.Joined() if connector:
+                connector.learn(effect.addresses)
+            case effects.Announce() if connector:
+                connector.card.turns = {str(key): turn for key, turn in effect.turns.items()}
+                connector.directory.publish(connector.card)
+            case effects.Survey():
+                self._survey = self._io.spawn(self._read_turns())
+            case effects.Warn():
+                workers.submit(partial(logger.warning, effect.text))
+
+    def _end_calls(self) -> None:
+        endings, self._endings = self._endings, []
+        for effect in endings:
+            if not (work := self._works.get(effect.request)):
+                continue
+            if isinstance(effect, effects.Finish) and effect.is_held:
+                work.finish(effect.outcome, is_held=True)
+                continue
+            del self._works[effect.request]
+            for file in self._lent.pop(effect.request, ()):
+                if not self._lost:  # A rank that has been written off may still be reading it.
+                    shared_files.recycle(file)
+            work.finish(effect.outcome) if isinstance(effect, effects.Finish) else work.release()
+
+    def _tick(self) -> None:
+        self.engine.tick(time.monotonic())
+        self.apply_soon()
+
+    async def _read_turns(self) -> None:
+        turns = None
+        if connector := self._connector:
+            with contextlib.suppress(asyncio.TimeoutError):
+                reading = connector.directory.turns(connector.card.attempt)
+                turns = await asyncio.wait_for(reading, _SURVEY_TIMEOUT)
+        self.engine.surveyed(turns)
+        self._io.run(self.apply_soon)
+
+    def _begin_closing(self, exits: bool) -> None:
+        if self._is_closing:
+            return
+        if self._is_open:
+            self._apply()
+            self._io.spawn(self._close(exits))
+        else:
+            self._closed.set()
+        self._is_closing = True
+
+    async def _close(self, exits: bool) -> None:
+        began = time.monotonic()
+        if self._timer:
+            self._timer.cancel()
+        await listener.cancel([self._survey] if self._survey else [])
+        if self._connector:
+            await self._connector.close()
+        for peer in list(self._peers.values()):
+            self._io.run(peer.say_goodbye, exits)
+        # A peer hangs up when it reads the goodbye. Closing sooner could discard what came before.
+        while links := [p.link for p in self._peers.values() if isinstance(p.link, SocketLink)]:
+            now = time.monotonic()
+            is_safe = now > began + MIN_LINGER and not any(link.has_unsent for link in links)
+            if is_safe or now > self._close_by:
+                break
+            await asyncio.sleep(min(0.001 + (now - began) / 10, 0.05))
+        while self._peers:
+            self._peers.popitem()[1].close()
+        self._backlog.clear()
+        self._works.clear()
+        self._lent.clear()
+        self._is_open = False
+        # Replacing the engine frees what it held.
+        self.engine = Engine(self.rank, self.size, b"")
+        shared_files.free_all()
+        self._io.leave(self)
+        self._closed.set()
+
+
+def _is_worth_copying(work: Work, capture: Capture) -> bool:
+    """A caller that waits anyway loses nothing by one copy, which then serves every receiver."""
+    return work.is_blocking and capture.nbytes <= _MAX_SPARE_COPY

@@ -1,0 +1,1 @@
+"""Puts the library under programs that cannot be edited."""

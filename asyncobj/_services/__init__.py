@@ -1,0 +1,1 @@
+"""What is built on calls alone: the collector, `share` and `map`."""

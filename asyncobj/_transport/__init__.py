@@ -1,1 +1,0 @@
-"""What carries a call to the other ranks: private links (`host`) or the backend (`group`)."""
