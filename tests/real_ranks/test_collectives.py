@@ -11,12 +11,17 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
-from asyncobj._codec import load
-from asyncobj._codec.dump import Capture
-from asyncobj._host.payloads import shared_files
-from asyncobj._protocol import operations, topology
-from asyncobj._protocol.requests import Collective, Send, inline_limit
 from tests.support.objects import assert_same, sample
+from tests.support.private import (
+    Capture,
+    Collective,
+    Send,
+    inline_limit,
+    load,
+    operations,
+    shared_files,
+    topology,
+)
 from tests.support.ranks import eventually, on_ranks, post, until
 from tests.support.traffic import check_users_own_traffic
 

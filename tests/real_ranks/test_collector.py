@@ -9,7 +9,8 @@ import torch.distributed as dist
 
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError, RemoteError
 from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.support.ranks import die, ignore, on_ranks, post, until
+from tests.support.private import ignore
+from tests.support.ranks import die, on_ranks, post, until
 
 
 def items_of(rank):

@@ -14,10 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import asyncobj
 from asyncobj import Channel, MismatchError, RemoteError
-from asyncobj._codec import flat, memory
-from asyncobj._compat import torch_private
-from asyncobj._group import messages as group_messages
 from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
+from tests.support.private import flat, group_messages, memory, torch_private
 from tests.support.ranks import BACKENDS, on_ranks, post, until, use_device
 
 pytestmark = [

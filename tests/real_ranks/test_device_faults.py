@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, RemoteError
-from asyncobj._group.wires import CollectiveWires
 from tests.support.accelerators import accelerator, keep_busy, simulator, stream_held
 from tests.support.objects import assert_same, sample
+from tests.support.private import CollectiveWires
 from tests.support.ranks import MIXED_SIM, SIM, SIMULATED, on_ranks, post, until, use_device
 
 pytestmark = SIMULATED

@@ -15,12 +15,20 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError, PeerLostError
-from asyncobj._api import sessions
-from asyncobj._codec import memory
-from asyncobj._host.connect import addresses, listener
-from asyncobj._host.payloads import transfers
-from asyncobj._protocol import deadlines, frames, link_frames, topology, wire
 from tests.support.objects import Unpicklable, assert_same, sample
+from tests.support.private import (
+    addresses,
+    deadlines,
+    frames,
+    link_frames,
+    listener,
+    memory,
+    own_card,
+    socket_to,
+    topology,
+    transfers,
+    wire,
+)
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 OPERATIONS = {
@@ -266,7 +274,7 @@ def test_a_bad_header_is_a_clear_error_and_allocates_nothing(rank, size, damage)
         patch.setattr(memory, "allocate", lambda _: os._exit(1))
         dist.barrier()
         if rank == 0:
-            sock = sessions.find(dist.group.WORLD, "host").transport._peers[1].link.sock
+            sock = socket_to(1)
             sock.send(data)
             if damage == "truncated":  # In the other cases the peer hangs up, perhaps already.
                 sock.shutdown(socket.SHUT_WR)
@@ -317,7 +325,7 @@ def test_one_direction_is_enough_to_connect(rank, size):
 def test_a_hello_without_the_nonce_gets_no_link(rank, size):
     if rank == 0:
         future = Channel().all_gather(rank)
-        card = sessions.find(dist.group.WORLD, "host").transport._connector.card
+        card = own_card()
         eventually(lambda: card.port)
         with socket.create_connection((card.host, card.port), timeout=10) as stranger:
             stranger.send(listener.Hello(wire.VERSION, 1, "a", "stale", False).pack())

@@ -16,12 +16,10 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel
-from asyncobj._api import sessions
-from asyncobj._host.payloads import shared_files
-from asyncobj._runtime.process import shared
 from tests.support.hosts import LOCAL_ONLY
 from tests.support.launch import run_program, torchrun
 from tests.support.objects import Unloadable, Unpicklable
+from tests.support.private import has_a_replaced_job, shared_file_count
 from tests.support.ranks import context, die, eventually, on_ranks, post, until
 
 
@@ -104,9 +102,7 @@ def test_the_same_keys_serve_world_after_world(rank, size):
             future = channel.all_gather((life, rank))
         dist.destroy_process_group()
         if life == 2 and rank == 0:  # the old world stays replaced once its successor is gone too
-            opened = shared(sessions._Registry).sessions()
-            replaced = [s.transport._connector.job.is_replaced() for s in opened]
-            assert any(replaced)
+            assert has_a_replaced_job()
         assert life == 1 or future.wait() == [(life, r) for r in range(size)]
         keys = dist.PrefixStore(str(life), store)
         dist.init_process_group("gloo", store=keys, rank=rank, world_size=size)
@@ -230,7 +226,7 @@ def test_50000_calls_leave_nothing_behind(rank, size):
                 with contextlib.suppress(Exception):
                     future.wait()
         eventually(lambda: threading.active_count() == at_start[1] + 4)
-        eventually(lambda: not shared(shared_files._Pool).made)
+        eventually(lambda: not shared_file_count())
         sys._clear_type_cache()
         return held(), sys.getallocatedblocks(), resident_bytes()
 

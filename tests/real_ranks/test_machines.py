@@ -14,12 +14,10 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, DeadlineError, PeerLostError
-from asyncobj._compat import system, torch_private
-from asyncobj._host.connect import addresses
-from asyncobj._host.payloads import carriers, gloo_carrier
 from tests.support.launch import ROOT, environment
 from tests.support.namespaces import Cable
 from tests.support.objects import assert_same, sample
+from tests.support.private import addresses, carriers, gloo_carrier, own_card, system, torch_private
 from tests.support.ranks import eventually, on_ranks, post, until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
@@ -164,7 +162,7 @@ def gathered_by_torch(obj):
 @on_ranks(2)
 def test_idle_connections_do_not_use_up_descriptors(rank, size):
     Channel().barrier().wait()
-    card = asyncobj._api.sessions.find(dist.group.WORLD, "host").transport._connector.card
+    card = own_card()
     host, port = Channel().broadcast((card.host, card.port)).wait()
     before = len(os.listdir("/proc/self/fd"))
     strangers = [socket.create_connection((host, port)) for _ in range(900 * rank)]

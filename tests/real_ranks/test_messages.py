@@ -11,7 +11,8 @@ import torch
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError
 from tests.support.objects import assert_same, sample
-from tests.support.ranks import eventually, ignore, on_ranks, post, until
+from tests.support.private import ignore
+from tests.support.ranks import eventually, on_ranks, post, until
 
 both_sizes = pytest.mark.parametrize("nbytes", [10, 3_000_000])
 

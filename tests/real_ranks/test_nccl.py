@@ -10,9 +10,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import asyncobj
 from asyncobj import AsyncObjError, Channel
-from asyncobj._group.chain import Chain
 from tests.support.accelerators import accelerator, contexts, keep_busy, new_stream
 from tests.support.objects import assert_same, sample
+from tests.support.private import Chain
 from tests.support.ranks import MIXED_NCCL, MIXED_SIM, NCCL, SIM, is_simulated, on_ranks, use_device
 
 pytestmark = pytest.mark.parametrize("backend", [NCCL, MIXED_NCCL, SIM, MIXED_SIM])

@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import asyncobj
 from asyncobj import Channel, DeadlineError, Future
-from asyncobj._codec import flat
 from tests.support.accelerators import accelerator, keep_busy, new_stream, stream_held
+from tests.support.private import flat
 from tests.support.ranks import NCCL, SIM, eventually, on_ranks, post, until, use_device
 
 pytestmark = pytest.mark.parametrize("backend", [NCCL, SIM])

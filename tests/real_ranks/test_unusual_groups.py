@@ -197,7 +197,7 @@ def test_a_store_that_goes_just_after_answering_holds_nobody_up():
 
 @on_ranks(3, fresh=True)
 def test_a_death_that_one_group_has_seen_is_known_to_the_others(rank, size):
-    from asyncobj._runtime import gloo
+    from tests.support.private import gloo
 
     gloo.has_hung_up = lambda *_: False  # This is how it is on any other backend.
     group = dist.new_group()

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from asyncobj import Channel, ClosedError, aio
+from tests.support.private import is_traced
 from tests.support.ranks import eventually, on_ranks, post, until
 
 PHASES = ["capture", "sizes", "payload", "unpickle"]
@@ -33,7 +34,7 @@ def test_the_profiler_shows_each_phase_however_the_result_is_read(rank, size, tr
 
 
 def test_nothing_is_traced_when_nobody_looks():
-    assert Channel().barrier()._promise.trace is None
+    assert not is_traced(Channel().barrier())
 
 
 def test_the_debug_log_has_the_operation_bytes_and_phase_times(caplog):

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from asyncobj._host.connect import addresses
+from tests.support.private import addresses
 
 # torch asks DNS for the name of each store connection's address, and a lost query costs 5 s.
 LOCAL_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}

@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj._call.future import promise_of
 from tests.support.hosts import LOCAL_ONLY, pretend_host, share_gpus
 from tests.support.simdev import build
 
@@ -90,11 +89,6 @@ def eventually(condition, limit=20):
     while not condition():
         assert time.monotonic() < give_up_at, "the condition never came true"
         time.sleep(0.002)
-
-
-def ignore(future):
-    """Keep a failure that the test does not care about out of the log."""
-    promise_of(future).ignore()
 
 
 def post(name, value=""):

@@ -69,6 +69,11 @@ def test_torchs_private_names_are_used_in_one_module():
     assert users == {"torch_private.py"}
 
 
+def test_tests_on_real_ranks_reach_private_names_through_one_module():
+    for path in ROOT.glob("tests/real_ranks/*.py"):
+        assert not re.search(r"asyncobj(\.| import )_[a-z]", path.read_text()), path
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_torch_still_reduces_tensors_with_these_functions():
     from torch.testing._internal.two_tensor import TwoTensor

@@ -1,0 +1,48 @@
+"""The one way by which tests on real ranks reach private names, to inject a fault or to look."""
+
+import torch.distributed as dist
+
+from asyncobj._api import sessions
+from asyncobj._call.future import promise_of
+from asyncobj._codec import flat, load, memory
+from asyncobj._codec.dump import Capture
+from asyncobj._compat import system, torch_private
+from asyncobj._group import messages as group_messages
+from asyncobj._group.chain import Chain
+from asyncobj._group.wires import CollectiveWires
+from asyncobj._host.connect import addresses, listener
+from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
+from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
+from asyncobj._protocol.requests import Collective, Send, inline_limit
+from asyncobj._runtime import gloo
+from asyncobj._runtime.process import shared
+
+
+def _world_transport():
+    return sessions.find(dist.group.WORLD, "host").transport
+
+
+def own_card():
+    return _world_transport()._connector.card
+
+
+def socket_to(peer):
+    return _world_transport()._peers[peer].link.sock
+
+
+def has_a_replaced_job():
+    opened = shared(sessions._Registry).sessions()
+    return any(session.transport._connector.job.is_replaced() for session in opened)
+
+
+def shared_file_count():
+    return len(shared(shared_files._Pool).made)
+
+
+def is_traced(future):
+    return promise_of(future).trace is not None
+
+
+def ignore(future):
+    """Keep a failure that the test does not care about out of the log."""
+    promise_of(future).ignore()
