@@ -124,7 +124,7 @@ class Channel:
             0
         """
         group = self._handle.resolve_group()
-        return 0 if group is None else -1 if checks.is_outsider(group) else group.rank()
+        return 0 if group is None else -1 if checks.is_non_member(group) else group.rank()
 
     @property
     def size(self) -> int:
@@ -135,7 +135,7 @@ class Channel:
             1
         """
         group = self._handle.resolve_group()
-        return 1 if group is None else -1 if checks.is_outsider(group) else group.size()
+        return 1 if group is None else -1 if checks.is_non_member(group) else group.size()
 
     @operation
     def all_gather(self, obj: T, *, timeout: Timeout = None) -> Plan[Future[list[T]]]:
@@ -537,7 +537,7 @@ class Channel:
             >>> channel.send("done", 0).wait()
         """
         group, name = self._handle.resolve_group(), self._handle.options.context.name
-        is_member = not checks.is_outsider(group)
+        is_member = not checks.is_non_member(group)
         session = sessions.find(group, self._handle.transport) if is_member else None
         now = time.monotonic()
         works = list(session.transport.pending.values()) if session else []
@@ -557,7 +557,7 @@ class Channel:
         obj: object,
         root: int,
         timeout: Timeout,
-        rule: Callable[[Session], results.Rule],
+        rule: Callable[[Session], results.Builder],
     ) -> Plan[Any]:
         def check(session: Session) -> Task:
             return plans.collective(session, row, obj, root, rule(session))
@@ -651,7 +651,7 @@ def _choose_transport(transport: str) -> tuple[str, str]:
     return "group", "torch was built without Gloo"
 
 
-def _fold(op: Op, sources: range | None = None) -> results.Rule:
+def _fold(op: Op, sources: range | None = None) -> results.Builder:
     return results.fold(combiner(op), sources)
 
 

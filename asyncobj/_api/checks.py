@@ -58,12 +58,12 @@ def byte_count(value: float, name: str) -> float:
 
 
 def group(value: Any) -> dist.ProcessGroup | None:
-    if value is None or isinstance(value, dist.ProcessGroup) or is_outsider(value):
+    if value is None or isinstance(value, dist.ProcessGroup) or is_non_member(value):
         return value  # type: ignore[no-any-return]
     raise TypeError(f"group must be a torch.distributed.ProcessGroup, not {type(value).__name__}")
 
 
-def is_outsider(group: object) -> bool:
+def is_non_member(group: object) -> bool:
     """Return whether this is what `new_group` gives a rank that is not a member."""
     return type(group) is int and group == dist.GroupMember.NON_GROUP_MEMBER
 

@@ -13,7 +13,7 @@ from typing_extensions import NamedTuple
 from asyncobj._api import checks
 from asyncobj._api.sessions import Session
 from asyncobj._call.options import Handle
-from asyncobj._call.results import Rule
+from asyncobj._call.results import Builder
 from asyncobj._protocol.operations import FORFEIT, Operation, Receivers
 from asyncobj._protocol.requests import (
     EVERYONE,
@@ -33,7 +33,7 @@ class Task(NamedTuple):
 
     action: Action
     objects: Mapping[int, object]  # By destination.
-    rule: Rule
+    rule: Builder
     each: bool = False  # Whether an object is a list whose items are pickled apart.
     device: torch.device | None = None  # Where the user wants the backend's buffers.
     overrides: Mapping[str, Any] | None = None  # The options that this call's arguments change.
@@ -65,7 +65,7 @@ class Plan(NamedTuple, Generic[R_co]):
 
 
 def collective(
-    session: Session, operation: Operation, obj: object, root: object, rule: Rule
+    session: Session, operation: Operation, obj: object, root: object, rule: Builder
 ) -> Task:
     """Return the task of a collective in which this rank gives `obj`, if the table says so."""
     root = checks.index(root, "root", session.size)

@@ -44,7 +44,7 @@ class Session:
         self.is_default = group is None or group is dist.group.WORLD
         self.is_closed = False
         # Closing calls each of these, and then waits for it to remove itself.
-        self.farewells: set[Callable[[], object]] = set()
+        self.exit_callbacks: set[Callable[[], object]] = set()
         self.group_timeout: Callable[[], float] = lambda: math.inf
         self.unwatch: Callable[[], object] = lambda: None
         if group is not None:
@@ -160,8 +160,8 @@ def _end(
     began, has_spoken = time.monotonic(), not exits
     try:
         for session in sessions:
-            for farewell in list(session.farewells):
-                farewell()
+            for callback in list(session.exit_callbacks):
+                callback()
         while awaited := _awaited(sessions, is_awaited):
             if (waited := time.monotonic() - began) >= timeout:
                 break
@@ -181,9 +181,10 @@ def _end(
 def _awaited(sessions: set[Session], is_awaited: Callable[[Work], bool]) -> str | None:
     """Describe one thing that the sessions are still waiting for."""
     for session in sessions:
-        has_farewells = bool(session.farewells)  # A farewell makes its call before it goes.
+        # An exit callback submits its call before it is removed, so check the callbacks first.
+        has_exit_callbacks = bool(session.exit_callbacks)
         works = [work for work in list(session.transport.pending.values()) if is_awaited(work)]
-        if not session.is_closed and (works or has_farewells):
+        if not session.is_closed and (works or has_exit_callbacks):
             return works[0].status() if works else "a share or a map"
     return None
 

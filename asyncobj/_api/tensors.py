@@ -47,7 +47,7 @@ def all_gather_single(
         tensor([[1., 1.]])
     """
     members = _members(group, "all_gather_single")
-    if checks.is_outsider(members):
+    if checks.is_non_member(members):
         return finished(None) if async_op else None  # type: ignore[arg-type]
     _check_tensor(input_tensor, "input_tensor")
     size, shape = _size(members), tuple(input_tensor.shape)
@@ -89,7 +89,7 @@ def all_gather_coalesced(
         [[tensor([1., 1.]), tensor(7)]]
     """
     members = _members(group, "all_gather_coalesced")
-    if checks.is_outsider(members):
+    if checks.is_non_member(members):
         return finished(None) if async_op else None  # type: ignore[arg-type]
     _check_coalesced(output_tensor_lists, input_tensor_list, _size(members))
     outputs = [list(row) for row in output_tensor_lists]
@@ -114,7 +114,7 @@ def all_gather_coalesced(
 def _members(group: Group, name: str) -> dist.ProcessGroup | None:
     channel = group if isinstance(group, Channel) else Channel(group, transport="host")
     members = handle_of(channel).resolve_group()
-    if checks.is_outsider(members):
+    if checks.is_non_member(members):
         call_site.warn(f"{name} does nothing on a rank that does not belong to the given group")
     return members
 

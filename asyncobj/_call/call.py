@@ -15,7 +15,7 @@ from asyncobj._call.loading import Contents, Loaded, load_fully, load_quickly, o
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.receipt import Receipt
-from asyncobj._call.results import Rule
+from asyncobj._call.results import Builder
 from asyncobj._call.transport import Work
 from asyncobj._codec.interpreter import quick_switches
 from asyncobj._compat import devices, torch_private
@@ -26,7 +26,7 @@ from asyncobj._runtime.failures import Failed, detach
 
 
 class _Unpickled(NamedTuple):
-    """Kept on a letter, so that a later receive with the same options need not load it again."""
+    """Kept on a message, so that a later receive with the same options need not load it again."""
 
     options: tuple[object, ...]
     promise: Promise
@@ -40,7 +40,7 @@ class Delivery:
         request: Request,
         caller: devices.Caller,
         options: Options,
-        rule: Rule,
+        rule: Builder,
         is_blocking: bool,
     ) -> None:
         self.session = session
@@ -90,7 +90,7 @@ class Delivery:
         if not (outcome and outcome.failed and type(error) is type(outcome.failed.copy)):
             self.promise.withdraw(even_if_committed=True)
 
-    def _on_finish(self, outcome: requests.Outcome) -> None:
+    def _on_finish(self, outcome: requests.Received) -> None:
         """Take the transport's outcome, on a library thread unless this call is a blocking one."""
         if isinstance(outcome, Exception):
             return self.fail(outcome)
@@ -133,12 +133,12 @@ class Delivery:
         # Loading built-in data twice would change nothing.
         if loaded := load_quickly(self.work, self.options, contents):
             return self._offer(receipt, Outcome(loaded))
-        letter, options = self.work.letter, self.options
-        assert letter
+        message, options = self.work.message, self.options
+        assert message
         key = options.map_location, options.pickle_module, self.work.caller.device_index
-        note = cast(_Unpickled | None, letter.unpickled)
+        note = cast(_Unpickled | None, message.unpickled)
         if note is None or note.options != key:
-            note = letter.unpickled = _Unpickled(key, Promise(), threading.Lock())
+            note = message.unpickled = _Unpickled(key, Promise(), threading.Lock())
         unpickled = note.promise
         # Each receive asks anew, since the one that made the note may have been interrupted here.
         if unpickled.outcome is None:

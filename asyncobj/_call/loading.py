@@ -49,7 +49,7 @@ def load_quickly(work: Work, options: Options, contents: Contents) -> Loaded | N
 def load_fully(work: Work, options: Options, contents: Contents, may_import: bool) -> Loaded:
     """Load any objects. This may run the user's code and wait for copies to a device."""
     request, caller = work.request, work.caller
-    arrival = load.Arrival(
+    arrival = load.Loader(
         options.map_location, caller, options.pickle_module, options.weights_only, may_import
     )
     with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():

@@ -49,7 +49,7 @@ class Handle(NamedTuple):
         if self.session:
             return self.session
         group = self.resolve_group()
-        return None if checks.is_outsider(group) else sessions.session_for(group, self.transport)
+        return None if checks.is_non_member(group) else sessions.session_for(group, self.transport)
 
     def require_host(self, what: str, session: Session | None = None) -> None:
         """Refuse something that only the host transport has."""

@@ -8,7 +8,7 @@ from asyncobj._protocol.requests import Request
 Objects = dict[int, Any]  # By source, in rank order.
 
 
-class Rule(NamedTuple):
+class Builder(NamedTuple):
     """`build` runs just before the future completes, on whichever thread completes it."""
 
     build: Callable[[Request, Objects], object]
@@ -16,21 +16,21 @@ class Rule(NamedTuple):
     sources: Container[int] | None = None  # The ranks whose objects it needs, if not all.
 
 
-def constant(value: object) -> Rule:
-    return Rule(lambda _, __: value, sources=())
+def constant(value: object) -> Builder:
+    return Builder(lambda _, __: value, sources=())
 
 
 NOTHING = constant(None)
-LIST = Rule(lambda _, objects: list(objects.values()) or None)
-ONE = Rule(lambda _, objects: objects[min(objects)])
-ONE_WITH_SOURCE = Rule(lambda _, objects: next(iter(objects.items())))
+LIST = Builder(lambda _, objects: list(objects.values()) or None)
+ONE = Builder(lambda _, objects: objects[min(objects)])
+ONE_WITH_SOURCE = Builder(lambda _, objects: next(iter(objects.items())))
 
 
-def fold(combine: Callable[[Objects], object], sources: range | None = None) -> Rule:
-    return Rule(lambda _, objects: combine(objects) if objects else None, True, sources)
+def fold(combine: Callable[[Objects], object], sources: range | None = None) -> Builder:
+    return Builder(lambda _, objects: combine(objects) if objects else None, True, sources)
 
 
-def fill(out: MutableSequence[object]) -> Rule:
+def fill(out: MutableSequence[object]) -> Builder:
     """Put the objects at the start of `out`."""
 
     def build(_: Request, objects: Objects) -> object:
@@ -38,10 +38,10 @@ def fill(out: MutableSequence[object]) -> Rule:
             out[position] = obj
         return out
 
-    return Rule(build)
+    return Builder(build)
 
 
-def replace_items(out: MutableSequence[object], answer: Callable[[int], object]) -> Rule:
+def replace_items(out: MutableSequence[object], answer: Callable[[int], object]) -> Builder:
     """Fill `out` with the items of the one list that came. The result is `answer(source)`."""
 
     def build(request: Request, objects: Objects) -> object:
@@ -55,4 +55,4 @@ def replace_items(out: MutableSequence[object], answer: Callable[[int], object])
             out[position] = item
         return answer(src)
 
-    return Rule(build)
+    return Builder(build)

@@ -11,8 +11,8 @@ from asyncobj._codec.dump import Capture
 from asyncobj._codec.load import Segment
 from asyncobj._compat.devices import Caller
 from asyncobj._errors import name_ranks
-from asyncobj._protocol.effects import Letter
-from asyncobj._protocol.requests import Context, Contribution, Outcome, Payload, Request
+from asyncobj._protocol.effects import Message
+from asyncobj._protocol.requests import Context, Contribution, Payload, Received, Request
 from asyncobj._runtime.trace import Trace
 
 
@@ -39,7 +39,7 @@ class Work:
     phase = "sizes"
     contribution: Contribution | None = None  # What it is to send, until it has started.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
-    letter: Letter | None = None  # What a receive was given, in case it is withdrawn.
+    message: Message | None = None  # What a receive was given, in case it is withdrawn.
     _is_released = False
     _is_settled = False
 
@@ -48,7 +48,7 @@ class Work:
         transport: "Transport",
         request: Request,
         caller: Caller,
-        deliver: Callable[[Outcome], None],
+        deliver: Callable[[Received], None],
     ) -> None:
         self.request = request
         self.caller = caller
@@ -70,7 +70,7 @@ class Work:
         if self.trace:
             self.trace.enter(phase)
 
-    def finish(self, outcome: Outcome, is_held: bool = False) -> None:
+    def finish(self, outcome: Received, is_held: bool = False) -> None:
         """Hand the outcome to the call, unless it has had one. `is_held` defers the release."""
         if not is_held:
             self.release()

@@ -33,10 +33,10 @@ _MANY_OBJECTS = 2**15  # This much pickle can make enough objects to set the cyc
 # Rebuilding what these modules name queues no work on an accelerator.
 _INERT_MODULES = frozenset({"asyncobj", "builtins", "collections", "numpy"})
 
-_arrival: contextvars.ContextVar["Arrival"] = contextvars.ContextVar("arrival")
+_loader: contextvars.ContextVar["Loader"] = contextvars.ContextVar("loader")
 
 
-class Arrival:
+class Loader:
     """Loads one call's objects. The copies that it makes to a device have all run when it ends."""
 
     def __init__(
@@ -64,13 +64,13 @@ class Arrival:
 
     def load_all(self, objects: Sequence[Sequence[Segment]]) -> list[object]:
         is_large = sum(len(segments[0]) for segments in objects) >= _MANY_OBJECTS
-        token = _arrival.set(self)
+        token = _loader.set(self)
         try:
             # The collector resumes last, since threads that wake often would slow its long pass.
             with collector_paused() if is_large else contextlib.nullcontext(), quick_switches():
                 loaded = [self._load(segments) for segments in objects]
         finally:
-            _arrival.reset(token)
+            _loader.reset(token)
             torch_private.validate_sparse(self._weights_only)
         if self.ran_user_code:
             self.readiness = devices.mark_result(None, tensors=self._on_device)
@@ -152,32 +152,32 @@ def tensor(
     requires_grad: bool,
     on_accelerator: bool,
 ) -> torch.Tensor:
-    arrival = _arrival.get()
-    if type(data) is bytes and not on_accelerator and arrival.map_location is None:
+    loader = _loader.get()
+    if type(data) is bytes and not on_accelerator and loader.map_location is None:
         result = torch.empty_strided(shape, stride, dtype=dtype, device=devices.CPU)
         address = result.data_ptr()
         memory.everything[address : address + len(data)] = data
     else:
-        raw = arrival.storage(data, on_accelerator)
+        raw = loader.storage(data, on_accelerator)
         result = torch.empty(0, dtype=dtype, device=raw.device).set_(raw, 0, shape, stride)
     return result.requires_grad_() if requires_grad else result
 
 
 def storage(data: Data, dtype: torch.dtype | None, on_accelerator: bool) -> object:
-    raw = _arrival.get().storage(data, on_accelerator)
+    raw = _loader.get().storage(data, on_accelerator)
     return raw if dtype is None else torch_private.typed(raw, dtype)
 
 
 def blob(number: int) -> bytes:
-    return _arrival.get().blob(number)
+    return _loader.get().blob(number)
 
 
 def feed(number: int) -> Iterator[torch.Tensor]:
-    return _arrival.get().feed(number)
+    return _loader.get().feed(number)
 
 
 def device(on_accelerator: bool) -> torch.device:
-    return _arrival.get().device(on_accelerator)
+    return _loader.get().device(on_accelerator)
 
 
 def _load_persistent(loaded: dict[int, object], persistent_id: Any) -> object:
@@ -207,14 +207,14 @@ def _list_length(mark: bytes, file: Any) -> int | None:
 def _unpickler_for(pickle_module: ModuleType) -> Any:
     class Unpickler(getattr(pickle_module, "Unpickler", pickle.Unpickler)):  # type: ignore[misc]
         def find_class(self, module: str, name: str) -> object:
-            arrival, found = _arrival.get(), None
-            if not arrival.may_import:
+            loader, found = _loader.get(), None
+            if not loader.may_import:
                 with contextlib.suppress(KeyError, AttributeError):
                     found = operator.attrgetter(name)(sys.modules[module])
             found = super().find_class(module, name) if found is None else found
             is_inert = isinstance(found, torch.dtype) or found is torch_private.rebuild_parameter
             if not is_inert and module.partition(".")[0] not in _INERT_MODULES:
-                arrival.ran_user_code = True
+                loader.ran_user_code = True
             return found
 
     return Unpickler

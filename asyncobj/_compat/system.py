@@ -155,7 +155,7 @@ def _transfer(
             left[first] = left[first][count:]
 
 
-class Bell:
+class Wakeup:
     """Wakes a thread that waits for `fileno` to be readable. Any thread may ring it.
 
     It closes when the last reference goes, so a late ring cannot hit a reused descriptor.
@@ -175,7 +175,7 @@ class Bell:
     def fileno(self) -> int:
         return self._descriptor
 
-    def ring(self) -> None:
+    def set(self) -> None:
         if IS_LINUX:
             _libc.eventfd_write(self._descriptor, 1)
             return
@@ -184,7 +184,7 @@ class Bell:
         except BlockingIOError:
             return  # The socket is full of rings that have yet to be heard.
 
-    def silence(self) -> None:
+    def clear(self) -> None:
         """Forget the rings so far. There must have been one."""
         if IS_LINUX:
             os.read(self._descriptor, 8)

@@ -6,6 +6,6 @@ of the user's can be confused with, so a library thread posts them and the call 
 has no tags and forbids launching from a second thread, so there the calling thread waits for the
 sizes and launches the payload itself.
 
-`chain` is what a collective decides between its steps, `wires` is how those steps are launched,
+`chain` is what a collective decides between its steps, `comm` is how those steps are launched,
 `messages` has sends and receives, and `transport` puts each on the right thread.
 """

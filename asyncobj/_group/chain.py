@@ -12,8 +12,8 @@ import torch.distributed as dist
 from asyncobj._call.transport import Work
 from asyncobj._codec import flat
 from asyncobj._compat.devices import CPU, is_accelerator
+from asyncobj._group.comms import Comm
 from asyncobj._group.header import Header, Packed, header_of, objects_of, read_header
-from asyncobj._group.wires import Wires
 from asyncobj._protocol import agreement
 from asyncobj._protocol.frames import decode_text, encode_text
 from asyncobj._protocol.operations import Receivers
@@ -38,12 +38,12 @@ class Launched(NamedTuple):
 
 class Chain:
     def __init__(
-        self, work: Work, action: Collective, contribution: Contribution, wires: Wires
+        self, work: Work, action: Collective, contribution: Contribution, comm: Comm
     ) -> None:
         self.work = work
         self._request = request = work.request
         self._action = action
-        self._wires = wires
+        self._comm = comm
         self._objects = objects_of(contribution)
         self._failure = contribution.text if isinstance(contribution, Failure) else ""
         asks_for_device = work.device is not None and is_accelerator(work.device)
@@ -64,9 +64,9 @@ class Chain:
             return Launched([], CPU, {})
         self.work.enter("payload")
         incoming = self._incoming(headers)
-        slots = self._wires.slots(action, [length for _, length in incoming])
+        slots = self._comm.slots(action, [length for _, length in incoming])
         buffer, outgoing = self._agree_on_buffers(headers, incoming, sum(slots))
-        works = self._wires.move(action, outgoing, buffer, slots)
+        works = self._comm.move(action, outgoing, buffer, slots)
         contents: dict[int, Content] = {
             src: Packed(nbytes, view)
             for src, (view, (nbytes, _)) in enumerate(
@@ -78,11 +78,11 @@ class Chain:
 
     def _incoming(self, headers: list[Header]) -> list[tuple[int, int]]:
         """Return the size and the buffer's length of what each rank has for this one."""
-        rank, size = self._wires.rank, self._wires.size
+        rank, size = self._comm.rank, self._comm.size
         receivers = self._action.operation.receivers
         if receivers is Receivers.ONE_EACH:
             pairs = [(p.nbytes, len(p.buffer)) for p in self._objects.values()] or [(0, 0)] * size
-            rows = self._wires.share(torch.tensor(pairs, device=CPU).view(-1))
+            rows = self._comm.share(torch.tensor(pairs, device=CPU).view(-1))
             return [(row[2 * rank], row[2 * rank + 1]) for row in rows.tolist()]
         if receivers is Receivers.ROOT and rank != self._action.root:
             return [(0, 0)] * size
@@ -106,7 +106,7 @@ class Chain:
         error = refusal and agreement.refusal_error(self._request, src, refusal)
         if (
             not is_sure
-            and self._wires.share(torch.tensor([int(bool(error))], device=CPU)).cpu().any()
+            and self._comm.share(torch.tensor([int(bool(error))], device=CPU)).cpu().any()
         ):
             shared = self._shared_failure(str(error or ""))
             error = error or shared
@@ -115,9 +115,9 @@ class Chain:
         return buffer, outgoing
 
     def _payload_device(self, headers: list[Header]) -> torch.device:
-        if self._wires.accelerator_serves and any(header.wants_device for header in headers):
+        if self._comm.accelerator_serves and any(header.wants_device for header in headers):
             return payload_device(self.work)
-        return self._wires.device
+        return self._comm.device
 
     def _shared_failure(self, text: str) -> Exception:
         texts = self._share_text(text)
@@ -128,7 +128,7 @@ class Chain:
 
     def _share_text(self, text: str) -> dict[int, str]:
         mine = encode_text(text)[-_TEXT_BYTES:].ljust(_TEXT_BYTES, b"\0")
-        rows = self._wires.share(torch.frombuffer(bytearray(mine), dtype=torch.uint8)).tolist()
+        rows = self._comm.share(torch.frombuffer(bytearray(mine), dtype=torch.uint8)).tolist()
         return {src: decode_text(bytes(row).rstrip(b"\0")) for src, row in enumerate(rows)}
 
 

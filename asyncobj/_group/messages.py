@@ -1,7 +1,7 @@
 """Sends and receives on the group's backend. A message is a header and then its buffer in pieces.
 
-A backend's receive cannot be cancelled. So it only fetches a letter into the inbox, which matches
-letters with the user's receives, and those can be withdrawn.
+A backend's receive cannot be cancelled. So it only fetches a message into the inbox, which matches
+messages with the user's receives, and those can be withdrawn.
 """
 
 import bisect
@@ -25,10 +25,10 @@ from asyncobj._codec import flat
 from asyncobj._compat.devices import CPU
 from asyncobj._errors import DeadlineError
 from asyncobj._group.chain import payload_device
+from asyncobj._group.comms import Comm, TaggedComm
 from asyncobj._group.header import Header, Packed, header_of, objects_of, read_header
-from asyncobj._group.wires import TaggedWires, Wires
 from asyncobj._protocol import agreement
-from asyncobj._protocol.effects import Letter
+from asyncobj._protocol.effects import Message
 from asyncobj._protocol.frames import decode_text, encode_text
 from asyncobj._protocol.requests import Content, Contribution, Failure, Receive, Refusal
 from asyncobj._runtime import gloo, workers
@@ -36,16 +36,16 @@ from asyncobj._runtime import gloo, workers
 PIECE_BYTES = 2**26  # A receiver that refuses a message drains it in pieces of this size.
 
 
-def post_message(wires: Wires, work: Work, dst: int, contribution: Contribution) -> list[dist.Work]:
+def post_message(comm: Comm, work: Work, dst: int, contribution: Contribution) -> list[dist.Work]:
     header = header_of(work.request, work.request.weights_only, contribution, False)
     if isinstance(contribution, Failure):
         text = bytearray(encode_text(contribution.text))
-        data = torch.frombuffer(text, dtype=torch.uint8).to(wires.device)
+        data = torch.frombuffer(text, dtype=torch.uint8).to(comm.device)
         header = header._replace(length=len(data))
     else:
         data = objects_of(contribution)[dst].buffer
-    pieces = [torch.tensor(header, device=wires.device), *data.split(PIECE_BYTES)]
-    return [wires.group.send([piece], dst, _tag(wires)) for piece in pieces]
+    pieces = [torch.tensor(header, device=comm.device), *data.split(PIECE_BYTES)]
+    return [comm.group.send([piece], dst, _tag(comm)) for piece in pieces]
 
 
 class Fetch(NamedTuple):
@@ -57,17 +57,17 @@ class Fetch(NamedTuple):
     content: Content
 
 
-def fetch_message(wires: Wires, work: Work, src: int) -> Fetch:
+def fetch_message(comm: Comm, work: Work, src: int) -> Fetch:
     """Wait for a header, and post the receives for its buffer."""
 
     def receive(tensor: torch.Tensor) -> dist.Work:
-        return wires.group.recv([tensor], src, _tag(wires))
+        return comm.group.recv([tensor], src, _tag(comm))
 
-    row = torch.zeros(len(Header._fields), dtype=torch.int64, device=wires.device)
+    row = torch.zeros(len(Header._fields), dtype=torch.int64, device=comm.device)
     # A timeout would close the user's backend, even if the receive had long been withdrawn.
-    receive(row).wait(*[gloo.FOREVER] if isinstance(wires, TaggedWires) else [])
+    receive(row).wait(*[gloo.FOREVER] if isinstance(comm, TaggedComm) else [])
     header = read_header(work.request, src, row.tolist())
-    device = payload_device(work) if header.wants_device else wires.device
+    device = payload_device(work) if header.wants_device else comm.device
     refusal = agreement.check_size(header.nbytes, work.request.context.max_bytes)
     try:
         buffer = flat.empty(0 if refusal else header.length, device)
@@ -85,16 +85,16 @@ def fetch_message(wires: Wires, work: Work, src: int) -> Fetch:
     return Fetch(works, device, header, Packed(header.nbytes, buffer))
 
 
-def _tag(wires: Wires) -> int:
-    return gloo.MESSAGE_TAG if isinstance(wires, TaggedWires) else 0
+def _tag(comm: Comm) -> int:
+    return gloo.MESSAGE_TAG if isinstance(comm, TaggedComm) else 0
 
 
 class _Queue:
-    """The receives and the letters of one source."""
+    """The receives and the messages of one source."""
 
     def __init__(self) -> None:
         self.receives: deque[tuple[Work, Callable[[int], None] | None]] = deque()
-        self.letters: deque[Letter] = deque()
+        self.messages: deque[Message] = deque()
         self.numbers = itertools.count()  # This numbers the fetches.
         self.next_number = 0  # Fetches on an accelerator can be seen to end out of order.
         self.ended: dict[int, Fetch | Exception] = {}
@@ -113,7 +113,7 @@ class Inbox:
         return next(self._queues[src].numbers)
 
     def post(self, work: Work, start_fetch: Callable[[int], None] | None) -> None:
-        """Queue a receive. It calls `start_fetch` with a number whenever it needs a letter."""
+        """Queue a receive. It calls `start_fetch` with a number whenever it needs a message."""
         self._put(partial(self._add, work, start_fetch))
 
     def withdraw(self, work: Work) -> None:
@@ -146,25 +146,27 @@ class Inbox:
     def _withdraw(self, work: Work) -> None:
         waiting = self._queues[source_of(work)]
         waiting.receives = deque(pair for pair in waiting.receives if pair[0] is not work)
-        if work.letter:
-            bisect.insort(waiting.letters, work.letter, key=attrgetter("number"))
-            work.letter = None
+        if work.message:
+            bisect.insort(waiting.messages, work.message, key=attrgetter("number"))
+            work.message = None
 
     def _match(self, src: int, waiting: _Queue) -> None:
         while (fetch := waiting.ended.pop(number := waiting.next_number, None)) is not None:
             waiting.next_number, waiting.is_fetching = number + 1, False
             if isinstance(fetch, Fetch):
                 header, content = fetch.header, fetch.content
-                letter = Letter(number, src, number, bool(header.signature), 0, content, True)
-                waiting.letters.append(letter)
+                message = Message(number, src, number, bool(header.signature), 0, content, True)
+                waiting.messages.append(message)
             elif waiting.receives:
                 waiting.receives.popleft()[0].finish(fetch)
-        while waiting.receives and waiting.letters:
-            work, letter = waiting.receives.popleft()[0], waiting.letters.popleft()
-            assert letter.content is not None
-            work.letter = letter
-            error = agreement.message_error(work.request, src, letter.content, letter.weights_only)
-            work.finish(error or {src: letter.content})
+        while waiting.receives and waiting.messages:
+            work, message = waiting.receives.popleft()[0], waiting.messages.popleft()
+            assert message.content is not None
+            work.message = message
+            error = agreement.message_error(
+                work.request, src, message.content, message.weights_only
+            )
+            work.finish(error or {src: message.content})
         if waiting.receives and not waiting.is_fetching and (start := waiting.receives[0][1]):
             waiting.is_fetching = True
             start(self.next_number(src))

@@ -16,23 +16,23 @@ from asyncobj._compat import devices, torch_private
 from asyncobj._errors import AsyncObjError, ClosedError, MismatchError
 from asyncobj._group import messages
 from asyncobj._group.chain import Chain, payload_device
+from asyncobj._group.comms import CollectiveComm, Comm, TaggedComm
 from asyncobj._group.header import Packed, objects_of
-from asyncobj._group.wires import CollectiveWires, TaggedWires, Wires
 from asyncobj._protocol.agreement import Mismatch
 from asyncobj._protocol.operations import Receivers, Senders
 from asyncobj._protocol.requests import (
     EVERYONE,
     Collective,
     Contribution,
-    Outcome,
     Receive,
+    Received,
     Request,
     Send,
 )
 from asyncobj._runtime import completion, gloo
 from asyncobj._runtime.failures import detach
 from asyncobj._runtime.process import shared
-from asyncobj._runtime.workers import Lane
+from asyncobj._runtime.workers import SerialQueue
 
 T = TypeVar("T")
 
@@ -43,9 +43,9 @@ class _Backlog:
     """What is under way on a backend. It outlives `close`, which cannot cancel a launch."""
 
     def __init__(self) -> None:
-        self.collectives = Lane()
-        self.sends: defaultdict[int, Lane] = defaultdict(Lane)
-        self.receives: defaultdict[int, Lane] = defaultdict(Lane)
+        self.collectives = SerialQueue()
+        self.sends: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
+        self.receives: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
         self.inbox = messages.Inbox()
         self.spare_fetches: defaultdict[int, set[Work]] = defaultdict(set)
 
@@ -103,7 +103,7 @@ class _GroupTransport(Transport):
             raise ClosedError(f"{work.request} was made after its group was destroyed")
         return group
 
-    def _note_mismatch(self, work: Work, outcome: Outcome) -> Outcome:
+    def _note_mismatch(self, work: Work, outcome: Received) -> Received:
         """Return a collective's outcome, which after a mismatch is always a refusal."""
         if self._mismatch:
             return self._mismatch.refuse(work.request)
@@ -117,42 +117,42 @@ class _GlooTransport(_GroupTransport):
         if work.is_started:
             return
         self.pending[work.request] = work
-        wires = TaggedWires(self._live_group(work), devices.CPU, accelerator_serves=False)
+        comm = TaggedComm(self._live_group(work), devices.CPU, accelerator_serves=False)
         match work.request.action:
             case Collective() as action:
-                self._launch_sizes(work, action, contribution, wires)
-                self._queue(self._backlog.collectives, work, partial(self._continue, work, wires))
+                self._launch_sizes(work, action, contribution, comm)
+                self._queue(self._backlog.collectives, work, partial(self._continue, work, comm))
             case Send(peer):
-                job = partial(self._send, work, wires, peer, contribution)
+                job = partial(self._send, work, comm, peer, contribution)
                 self._queue(self._backlog.sends[peer], work, job)
             case Receive():
-                self._backlog.inbox.post(work, partial(self._start_fetch, work, wires))
+                self._backlog.inbox.post(work, partial(self._start_fetch, work, comm))
 
     def _launch_sizes(
-        self, work: Work, action: Collective, contribution: Contribution, wires: Wires
+        self, work: Work, action: Collective, contribution: Contribution, comm: Comm
     ) -> None:
         """Launch even after a mismatch, since ranks learn of one at different times."""
         if work.launched:
             return
         with torch_private.real_tensors():
-            chain = Chain(work, action, contribution, wires)
+            chain = Chain(work, action, contribution, comm)
             rows = chain.header.repeat(self.size, 1)
-            launch = map(wires.group.allgather, [[list(rows)]], [[chain.header]])
+            launch = map(comm.group.allgather, [[list(rows)]], [[chain.header]])
             # No Python runs between the launch and this note of it, so Ctrl-C cannot part them.
             work.launched += zip([chain], [rows], launch, strict=False)
         if self._mismatch:
             work.finish(self._mismatch.refuse(work.request), is_held=True)
 
-    def _queue(self, lane: Lane, work: Work, job: Callable[[], Outcome]) -> None:
+    def _queue(self, serial_queue: SerialQueue, work: Work, job: Callable[[], Received]) -> None:
         def run() -> None:
             if not work.is_started:
                 work.is_started = True
                 work.finish(job())
 
-        lane.submit(run)
+        serial_queue.submit(run)
 
-    def _continue(self, work: Work, wires: Wires) -> Outcome:
-        def follow() -> Outcome:
+    def _continue(self, work: Work, comm: Comm) -> Received:
+        def follow() -> Received:
             chain, rows, sizes = cast(tuple[Chain, torch.Tensor, dist.Work], work.launched.pop())
             sizes.wait()
             works, _, contents = chain.launch_payloads(rows)
@@ -160,36 +160,36 @@ class _GlooTransport(_GroupTransport):
                 payload.wait()
             return contents
 
-        return self._note_mismatch(work, _on_gloo(wires, follow))
+        return self._note_mismatch(work, _on_gloo(comm, follow))
 
-    def _send(self, work: Work, wires: Wires, peer: int, contribution: Contribution) -> Outcome:
-        def send() -> Outcome:
+    def _send(self, work: Work, comm: Comm, peer: int, contribution: Contribution) -> Received:
+        def send() -> Received:
             work.enter("payload")
-            for piece in messages.post_message(wires, work, peer, contribution):
+            for piece in messages.post_message(comm, work, peer, contribution):
                 piece.wait()
             return {}
 
-        return _on_gloo(wires, send)
+        return _on_gloo(comm, send)
 
-    def _start_fetch(self, work: Work, wires: Wires, number: int) -> None:
+    def _start_fetch(self, work: Work, comm: Comm, number: int) -> None:
         src, inbox = messages.source_of(work), self._backlog.inbox
 
         def fetch() -> messages.Fetch:
-            fetched = messages.fetch_message(wires, work, src)
+            fetched = messages.fetch_message(comm, work, src)
             work.enter("payload")
             for piece in fetched.works:
                 piece.wait()
             return fetched._replace(works=())
 
-        lane = self._backlog.receives[src]
-        lane.submit(lambda: inbox.fetched(src, number, _on_gloo(wires, fetch)))
+        serial_queue = self._backlog.receives[src]
+        serial_queue.submit(lambda: inbox.fetched(src, number, _on_gloo(comm, fetch)))
 
 
-def _on_gloo(wires: Wires, job: Callable[[], T]) -> T | Exception:
+def _on_gloo(comm: Comm, job: Callable[[], T]) -> T | Exception:
     """Run a job that waits inside Gloo, and return its result or its error."""
-    others = [peer for peer in range(wires.size) if peer != wires.rank]
+    others = [peer for peer in range(comm.size) if peer != comm.rank]
     try:
-        with completion.blocked(partial(gloo.disconnect, wires.group, others)):
+        with completion.blocked(partial(gloo.disconnect, comm.group, others)):
             return job()
     except Exception as error:
         return detach(error)
@@ -218,9 +218,9 @@ class _WaitingTransport(_GroupTransport):
                     "the ranks may be out of step. Go on with a new process group."
                 )
             device = devices.CPU if self._has_cpu else payload_device(work)
-            wires = CollectiveWires(self._live_group(work), device, self._has_accelerator)
+            comm = CollectiveComm(self._live_group(work), device, self._has_accelerator)
             with torch_private.real_tensors():
-                self._launch(work, contribution, wires)
+                self._launch(work, contribution, comm)
         except (AsyncObjError, ValueError, MemoryError, RuntimeError) as error:
             is_collective = isinstance(work.request.action, Collective)
             outcome = detach(error)
@@ -241,33 +241,33 @@ class _WaitingTransport(_GroupTransport):
             return payload_device(work)
         return devices.CPU
 
-    def _launch(self, work: Work, contribution: Contribution, wires: Wires) -> None:
-        keep = wires.group, contribution
+    def _launch(self, work: Work, contribution: Contribution, comm: Comm) -> None:
+        keep = comm.group, contribution
         match work.request.action:
             case Collective() if self._mismatch:
                 work.finish(self._mismatch.refuse(work.request))
             case Collective() as action:
-                chain = Chain(work, action, contribution, wires)
-                works, device, contents = chain.launch_payloads(wires.share(chain.header))
+                chain = Chain(work, action, contribution, comm)
+                works, device, contents = chain.launch_payloads(comm.share(chain.header))
                 completion.after(works, device, lambda error: work.finish(error or contents), keep)
             case Send(peer):
-                works = messages.post_message(wires, work, peer, contribution)
+                works = messages.post_message(comm, work, peer, contribution)
                 work.enter("payload")
                 buffers = [packed.buffer for packed in objects_of(contribution).values()]
-                device = buffers[0].device if buffers else wires.device
+                device = buffers[0].device if buffers else comm.device
                 completion.after(works, device, lambda error: work.finish(error or {}), keep)
             case Receive():
-                self._receive(work, wires)
+                self._receive(work, comm)
 
-    def _receive(self, work: Work, wires: Wires) -> None:
+    def _receive(self, work: Work, comm: Comm) -> None:
         src, inbox = messages.source_of(work), self._backlog.inbox
         if spares := self._backlog.spare_fetches[src]:
             spares.pop()  # A withdrawn receive has already asked for the next message.
         else:
-            fetch = messages.fetch_message(wires, work, src)
+            fetch = messages.fetch_message(comm, work, src)
             done = partial(inbox.fetched, src, inbox.next_number(src))
             work.enter("payload")
-            completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), wires)
+            completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), comm)
         inbox.post(work, None)
 
 

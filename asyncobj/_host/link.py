@@ -20,7 +20,7 @@ from asyncobj._runtime.process import shared
 _BATCH_BYTES = 2**19  # The most that one system call moves, which fits the CPU's cache.
 
 
-class Owner(Protocol):
+class LinkOwner(Protocol):
     def on_frame(self, frame: Frame | LinkFrame) -> None: ...
 
     def on_written(self, frame: Frame | LinkFrame) -> None:
@@ -35,7 +35,7 @@ class Owner(Protocol):
 class Link:
     """A rank's link to itself, which needs no socket. It is also the interface of every link."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: LinkOwner) -> None:
         self.is_local = system.IS_LINUX  # Whether files can be passed.
         self.files: deque[SharedFile | None] = deque()  # These come no later than their frames.
         self._owner = owner
@@ -67,7 +67,7 @@ class _Scratch:
 
 
 class SocketLink(Link):
-    def __init__(self, owner: Owner, sock: socket.socket, group_size: int) -> None:
+    def __init__(self, owner: LinkOwner, sock: socket.socket, group_size: int) -> None:
         super().__init__(owner)
         self.sock = sock
         self.is_local = sock.family not in (socket.AF_INET, socket.AF_INET6)

@@ -11,22 +11,22 @@ import torch.distributed as dist
 
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.payloads import shared_files
-from asyncobj._host.payloads.carriers import Carrier, FileCarrier, LinkCarrier, Way
+from asyncobj._host.payloads.carriers import Carrier, CarrierKind, FileCarrier, LinkCarrier
 from asyncobj._host.payloads.gloo_carrier import GlooCarrier
-from asyncobj._host.payloads.payload import Payload
+from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._host.payloads.transfers import Receiver, Sender
 from asyncobj._protocol import frames, link_frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
-from asyncobj._protocol.frames import Frame, Parcel
+from asyncobj._protocol.frames import AddressedPayload, Frame
 from asyncobj._protocol.link_frames import LinkFrame
 from asyncobj._protocol.requests import Content, Failure
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 
-_SEALED = 2  # The channel of a parcel that holds frames.
+_ENCRYPTED = 2  # The channel of a payload that holds frames.
 _ENGINE_FRAMES = frozenset(get_args(Frame))
-_ACKNOWLEDGED = (frames.Message, frames.Body)
+_ACKNOWLEDGED = (frames.Envelope, frames.Body)
 
 _Outgoing = tuple[Frame, bool]  # With whether the engine wants to hear that it has been sent.
 
@@ -58,20 +58,20 @@ class Peer:
         self._is_open = True
         self.link = make_link(self)
         self._is_remote = isinstance(self.link, SocketLink) and not self.link.is_local
-        self.is_sealed = self._is_remote and os.getenv("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
-        self._carriers: dict[Way, Carrier] = {}
-        self._failed_ways: set[Way] = set()
+        self.is_encrypted = self._is_remote and os.getenv("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
+        self._carriers: dict[CarrierKind, Carrier] = {}
+        self._failed_carriers: set[CarrierKind] = set()
         self._sender = Sender(self)
         self._receiver = Receiver(self, host.rank)
         self._unacknowledged: deque[_Outgoing] = deque()
         self._to_acknowledge = 0
-        self._to_seal: list[_Outgoing] = []
+        self._to_encrypt: list[_Outgoing] = []
 
-    def transmit(self, frame: Frame | Parcel, confirm: bool) -> None:
-        if isinstance(frame, Parcel):
+    def transmit(self, frame: Frame | AddressedPayload, confirm: bool) -> None:
+        if isinstance(frame, AddressedPayload):
             self._sender.send(frame, partial(self.on_written, frame))
-        elif self.is_sealed:
-            self._to_seal.append((frame, confirm))
+        elif self.is_encrypted:
+            self._to_encrypt.append((frame, confirm))
             self.flush_soon()
         elif self._is_remote and isinstance(frame, _ACKNOWLEDGED):
             self._unacknowledged.append((frame, confirm))
@@ -99,7 +99,7 @@ class Peer:
     def flush_soon(self) -> None:
         self._io.unflushed[self._flush] = None
 
-    def on_written(self, frame: Frame | LinkFrame | Parcel) -> None:
+    def on_written(self, frame: Frame | LinkFrame | AddressedPayload) -> None:
         self._host.engine.sent(self._rank, frame)  # type: ignore[arg-type]
         self._host.apply_soon()
 
@@ -116,44 +116,48 @@ class Peer:
 
     # The transfers call these.
 
-    def carrier(self, way: Way) -> Carrier:
-        if way not in self._carriers:
-            if way is Way.GLOO:
+    def carrier(self, kind: CarrierKind) -> Carrier:
+        if kind not in self._carriers:
+            if kind is CarrierKind.GLOO:
                 assert isinstance(self.link, SocketLink)
-                self._carriers[way] = GlooCarrier(self.link, self._host.rank < self._rank)
+                self._carriers[kind] = GlooCarrier(self.link, self._host.rank < self._rank)
             else:
-                self._carriers[way] = (FileCarrier if way is Way.FILE else LinkCarrier)(self.link)
-        return self._carriers[way]
+                self._carriers[kind] = (FileCarrier if kind is CarrierKind.FILE else LinkCarrier)(
+                    self.link
+                )
+        return self._carriers[kind]
 
-    def choose_way(self, payload: Payload) -> Way:
-        if self.is_sealed:
-            return Way.GLOO
-        best = Way.LINK
+    def choose_carrier(self, payload: HostPayload) -> CarrierKind:
+        if self.is_encrypted:
+            return CarrierKind.GLOO
+        best = CarrierKind.LINK
         if payload.nbytes >= shared_files.MIN_BYTES and self.link.is_local:
-            best = Way.FILE
+            best = CarrierKind.FILE
         elif payload.nbytes >= shared_files.MIN_BYTES and self._is_remote:
-            best = Way.GLOO if dist.is_gloo_available() else Way.LINK
-        return Way.LINK if best in self._failed_ways else best
+            best = CarrierKind.GLOO if dist.is_gloo_available() else CarrierKind.LINK
+        return CarrierKind.LINK if best in self._failed_carriers else best
 
-    def way_failed(self, way: Way) -> None:
-        self._failed_ways.add(way)
-        if self.is_sealed or way is Way.LINK:
+    def carrier_failed(self, kind: CarrierKind) -> None:
+        self._failed_carriers.add(kind)
+        if self.is_encrypted or kind is CarrierKind.LINK:
             reason = "no encrypted Gloo connection to it can be made; check Gloo's TLS settings"
-            self.on_lost(Loss(Cause.UNUSABLE, reason if self.is_sealed else "it took no payload"))
+            self.on_lost(
+                Loss(Cause.UNUSABLE, reason if self.is_encrypted else "it took no payload")
+            )
 
     def admit(self, manifest: link_frames.Manifest) -> float | None:
-        if manifest.channel == _SEALED:
+        if manifest.channel == _ENCRYPTED:
             return math.inf
         return self._host.engine.admit(manifest.channel, manifest.turn, manifest.src)
 
-    def arriving(self, parcel: Parcel) -> None:
-        if parcel.channel != _SEALED:
-            self._host.engine.arriving(parcel)
+    def arriving(self, addressed: AddressedPayload) -> None:
+        if addressed.channel != _ENCRYPTED:
+            self._host.engine.arriving(addressed)
 
-    def landed(self, parcel: Parcel, content: Content) -> None:
-        if parcel.channel != _SEALED:
-            self._host.engine.landed(parcel, content)
-        elif isinstance(content, Payload):
+    def received(self, addressed: AddressedPayload, content: Content) -> None:
+        if addressed.channel != _ENCRYPTED:
+            self._host.engine.received(addressed, content)
+        elif isinstance(content, HostPayload):
             for frame in wire.parse(content.slice(0, content.nbytes)[0], self._host.size)[0]:
                 self.on_frame(frame)
         self._host.apply_soon()
@@ -161,7 +165,7 @@ class Peer:
     def _handle(self, frame: Frame | LinkFrame) -> None:
         if type(frame) in _ENGINE_FRAMES:
             self._host.engine.receive(self._rank, frame)  # type: ignore[arg-type]
-            if self._is_remote and not self.is_sealed and isinstance(frame, _ACKNOWLEDGED):
+            if self._is_remote and not self.is_encrypted and isinstance(frame, _ACKNOWLEDGED):
                 self._to_acknowledge += 1
                 self.flush_soon()
             return
@@ -172,12 +176,12 @@ class Peer:
                 self._receiver.on_manifest(frame)
             case link_frames.Piece():
                 self._receiver.on_piece(frame)
-            case link_frames.Withheld():
-                self._receiver.on_withheld(frame)
+            case link_frames.Abort():
+                self._receiver.on_abort(frame)
             case link_frames.Answer():
                 self._sender.on_answer(frame)
-            case link_frames.GlooKey() | link_frames.Go():
-                carrier = self.carrier(Way.GLOO)
+            case link_frames.GlooKey() | link_frames.Ready():
+                carrier = self.carrier(CarrierKind.GLOO)
                 assert isinstance(carrier, GlooCarrier)
                 carrier.on_frame(frame)
             case link_frames.Goodbye() if frame.exits:
@@ -200,8 +204,10 @@ class Peer:
         if self._to_acknowledge:
             self.link.send(link_frames.Ack(self._to_acknowledge))
             self._to_acknowledge = 0
-        if self._to_seal:
-            batch, self._to_seal = self._to_seal, []
+        if self._to_encrypt:
+            batch, self._to_encrypt = self._to_encrypt, []
             data = memoryview(bytearray().join(wire.pack(frame) for frame, _ in batch))
-            parcel = Parcel(_SEALED, 0, self._host.rank, Payload([len(data)], [data]))
-            self._sender.send(parcel, partial(self._confirm, batch))
+            addressed = AddressedPayload(
+                _ENCRYPTED, 0, self._host.rank, HostPayload([len(data)], [data])
+            )
+            self._sender.send(addressed, partial(self._confirm, batch))

@@ -120,7 +120,7 @@ class HostTransport(Transport):
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
 
-    def _on_staged(self, work: Work, staged: payload.Payload, error: Exception | None) -> None:
+    def _on_staged(self, work: Work, staged: payload.HostPayload, error: Exception | None) -> None:
         if error is None:
             return self._io.post(partial(staged.fill, staged.nbytes))
         failure = Failure(self.rank, describe(error))
@@ -155,7 +155,7 @@ class HostTransport(Transport):
         introduction = bytes(MACHINE_ID_BYTES)
         if connector := self._connector:
             connector.open()
-            introduction = bytes.fromhex(connector.card.machine) + connector.card.encode()
+            introduction = bytes.fromhex(connector.endpoint.machine) + connector.endpoint.encode()
         self.engine = Engine(self.rank, self.size, introduction)
         self._peers[self.rank] = Peer(self, self.rank, Link)
         self._io.users.add(self)
@@ -181,7 +181,7 @@ class HostTransport(Transport):
         work.is_started, work.contribution = True, None
         self._works[request] = work
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
-            if isinstance(encoded, payload.Payload) and encoded.file:
+            if isinstance(encoded, payload.HostPayload) and encoded.file:
                 self._lent.setdefault(request, []).append(encoded.file)
         self.engine.start(request, contribution)
         self.apply_soon()
@@ -189,8 +189,8 @@ class HostTransport(Transport):
     def _withdraw(self, work: Work) -> None:
         if self._is_open and not self._is_closing:
             self._apply()  # The engine may just have given it a message.
-            letter, work.letter = work.letter, None
-            self.engine.withdraw(work.request, letter)
+            message, work.message = work.message, None
+            self.engine.withdraw(work.request, message)
             self.apply_soon()
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
@@ -229,13 +229,13 @@ class HostTransport(Transport):
                 self._connect(effect.peer)
             case effects.Finish() | effects.Release() if work := self._works.get(effect.request):
                 if isinstance(effect, effects.Finish):
-                    work.letter = effect.letter
+                    work.message = effect.message
                 self._endings.append(effect)
             case effects.Connect():
                 self._connect(effect.peer)
-            case effects.Moving() if work := self._works.get(effect.request):
+            case effects.PayloadStarted() if work := self._works.get(effect.request):
                 work.enter("payload")
-            case effects.Wake():
+            case effects.SetTimer():
                 if self._timer:
                     self._timer.cancel()
                 self._timer = self._io.loop.call_at(effect.when, self._io.run, self._tick)
@@ -244,10 +244,10 @@ class HostTransport(Transport):
                 connector.give_up(effect.rank, effect.loss)
             case effects.Joined() if connector:
                 connector.learn(effect.addresses)
-            case effects.Announce() if connector:
-                connector.card.turns = {str(key): turn for key, turn in effect.turns.items()}
-                connector.directory.publish(connector.card)
-            case effects.Survey():
+            case effects.PublishTurns() if connector:
+                connector.endpoint.turns = {str(key): turn for key, turn in effect.turns.items()}
+                connector.directory.publish(connector.endpoint)
+            case effects.ReadTurns():
                 self._survey = self._io.spawn(self._read_turns())
             case effects.Warn():
                 workers.submit(partial(logger.warning, effect.text))
@@ -274,9 +274,9 @@ class HostTransport(Transport):
         turns = None
         if connector := self._connector:
             with contextlib.suppress(asyncio.TimeoutError):
-                reading = connector.directory.turns(connector.card.attempt)
+                reading = connector.directory.turns(connector.endpoint.attempt)
                 turns = await asyncio.wait_for(reading, _SURVEY_TIMEOUT)
-        self.engine.surveyed(turns)
+        self.engine.on_turns(turns)
         self._io.run(self.apply_soon)
 
     def _begin_closing(self, exits: bool) -> None:

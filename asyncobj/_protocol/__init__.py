@@ -26,7 +26,7 @@ payload     An encoded object that is too large for that. An offer announces it.
 eager       Said of a message that is sent without waiting for a receive.
 rendezvous  The other way: the message is offered, and moves once the receiver accepts it.
 credit      The bytes that a sender may still send eagerly to one peer.
-deal        The handing out of a shared sequence's indices. The dealer is the rank that counts.
+deal        The handing out of a shared sequence's indices. The coordinator is the rank that counts.
 frame       The unit that travels on a link.
 link        The connection between two ranks of one group. It keeps frames in order.
 join        The group's hidden first collective, in which ranks learn where all the others are.

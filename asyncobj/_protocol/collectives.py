@@ -10,9 +10,17 @@ from collections.abc import Iterator
 
 from asyncobj._protocol import agreement, operations
 from asyncobj._protocol.agreement import Mismatch
-from asyncobj._protocol.effects import Connect, Effect, Finish, Joined, Moving, Release, Transmit
+from asyncobj._protocol.effects import (
+    Connect,
+    Effect,
+    Finish,
+    Joined,
+    PayloadStarted,
+    Release,
+    Transmit,
+)
 from asyncobj._protocol.exchange import Exchange
-from asyncobj._protocol.frames import Kind, Parcel, Part, Sizes, decode_text, encode_text
+from asyncobj._protocol.frames import AddressedPayload, Kind, Part, Sizes, decode_text, encode_text
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.operations import Receivers
 from asyncobj._protocol.requests import (
@@ -37,12 +45,12 @@ _JOIN_CONTEXT = Context("", 0, math.inf, 0)
 _Frames = dict[tuple[int, int], Sizes]  # By round and sender.
 
 
-class Payloads:
+class PayloadProgress:
     """The progress of a collective's large objects."""
 
     def __init__(self) -> None:
         self.own: dict[int, Payload] = {}  # By destination.
-        self.landed: dict[int, Content] = {}  # By origin.
+        self.received: dict[int, Content] = {}  # By origin.
         self.awaited: dict[int, int] = {}  # For each origin, the peer that brings its payload.
         self.unsent: set[tuple[int, int]] = set()  # As peer and origin.
 
@@ -52,7 +60,7 @@ class Payloads:
         return senders | {peer for peer, origin in self.unsent if origin not in self.awaited}
 
 
-class Call:
+class CollectiveState:
     """The progress of one collective on this rank. Only the engine's thread writes to it."""
 
     def __init__(self, request: Request, action: Collective, turn: int, inbox: _Frames) -> None:
@@ -66,11 +74,11 @@ class Call:
         self.exchange: Exchange | None = None  # The round in progress.
         self.unsent_sizes: list[int] = []  # The peer of each such frame.
         self.has_sizes = False
-        self.payloads: Payloads | None = None  # Most calls have none.
+        self.payloads: PayloadProgress | None = None  # Most calls have none.
         self.is_aborted = False
 
-    def with_payloads(self) -> Payloads:
-        self.payloads = self.payloads or Payloads()
+    def with_payloads(self) -> PayloadProgress:
+        self.payloads = self.payloads or PayloadProgress()
         return self.payloads
 
     def needs(self) -> set[int]:
@@ -87,7 +95,7 @@ class Collectives:
         self, rank: int, size: int, introduction: bytes, effects: list[Effect], losses: Losses
     ) -> None:
         """`introduction` is this rank's machine id followed by its address."""
-        self.calls: dict[tuple[int, int], Call] = {}  # By channel and turn.
+        self.calls: dict[tuple[int, int], CollectiveState] = {}  # By channel and turn.
         self.made: Counter[int] = Counter()
         self.layout: Layout | None = None
         # Until the join has shown where the ranks are, the tree treats them as one machine.
@@ -96,7 +104,7 @@ class Collectives:
         self._introduction = introduction
         self._effects = effects
         self._losses = losses
-        self._join: Call | None = None
+        self._join: CollectiveState | None = None
         self._early: dict[tuple[int, int], _Frames] = {}  # For calls that this rank has not made.
         self._heard: dict[int, dict[int, int]] = {}  # The turns heard of, by peer and channel.
         self.mismatches: dict[int, Mismatch | None] = {}  # None until the sides are known.
@@ -109,10 +117,10 @@ class Collectives:
             self._begin(self._join)
         self._begin(self._take_turn(request, action, contribution))
 
-    def users_calls(self) -> Iterator[Call]:
+    def users_calls(self) -> Iterator[CollectiveState]:
         return (call for call in list(self.calls.values()) if call is not self._join)
 
-    def waiting_for(self, call: Call) -> set[int]:
+    def waiting_for(self, call: CollectiveState) -> set[int]:
         return self._join.needs() if self._join and not self.layout else call.needs()
 
     def on_sizes(self, peer: int, frame: Sizes) -> None:
@@ -129,25 +137,25 @@ class Collectives:
         call = self.calls.get((channel, turn))
         return call.request.context.max_bytes if call and not call.is_aborted else None
 
-    def on_parcel(self, parcel: Parcel) -> None:
+    def on_arriving(self, addressed: AddressedPayload) -> None:
         """Pass a payload on as soon as it begins to arrive, even before this rank has the sizes."""
-        call = self.calls[parcel.channel, parcel.turn]
-        if call.action.operation.receivers is Receivers.ALL and parcel.src != self._rank:
+        call = self.calls[addressed.channel, addressed.turn]
+        if call.action.operation.receivers is Receivers.ALL and addressed.src != self._rank:
             assert self.layout
-            for peer in self.layout.route(parcel.src, self._rank).onward:
-                self._send_parcel(call, peer, parcel)
+            for peer in self.layout.route(addressed.src, self._rank).onward:
+                self._send_payload(call, peer, addressed)
             self._advance(call)
 
-    def on_landed(self, parcel: Parcel, content: Content) -> None:
-        if call := self.calls.get((parcel.channel, parcel.turn)):
+    def on_received(self, addressed: AddressedPayload, content: Content) -> None:
+        if call := self.calls.get((addressed.channel, addressed.turn)):
             payloads = call.with_payloads()
-            payloads.landed[parcel.src] = content
-            payloads.awaited.pop(parcel.src, None)
+            payloads.received[addressed.src] = content
+            payloads.awaited.pop(addressed.src, None)
             self._advance(call)
 
-    def on_sent(self, peer: int, frame: Sizes | Parcel) -> None:
+    def on_sent(self, peer: int, frame: Sizes | AddressedPayload) -> None:
         if call := self.calls.get((frame.channel, frame.turn)):
-            if isinstance(frame, Parcel):
+            if isinstance(frame, AddressedPayload):
                 call.with_payloads().unsent.discard((peer, frame.src))
             elif peer in call.unsent_sizes:
                 call.unsent_sizes.remove(peer)
@@ -176,9 +184,11 @@ class Collectives:
             if not call.is_aborted and (lost := self._losses.dooming(call.channel, call.turn)):
                 self._abort(call, agreement.lost_error(call.request, lost))
 
-    def _take_turn(self, request: Request, action: Collective, contribution: Contribution) -> Call:
+    def _take_turn(
+        self, request: Request, action: Collective, contribution: Contribution
+    ) -> CollectiveState:
         key = channel, turn = request.context.number, self.made[request.context.number]
-        call = self.calls[key] = Call(request, action, turn, self._early.pop(key, {}))
+        call = self.calls[key] = CollectiveState(request, action, turn, self._early.pop(key, {}))
         self.made[channel] += 1
         if action.opens:
             action.opens.number = digest(channel, turn)
@@ -194,7 +204,7 @@ class Collectives:
                 call.with_payloads().own[dst] = encoded
         return call
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: CollectiveState) -> None:
         """Start the first round, unless the call must wait for the join or for a mismatch."""
         if mismatch := self.mismatches.get(call.channel):
             self._abort(call, mismatch.refuse(call.request))
@@ -205,7 +215,7 @@ class Collectives:
             call.exchange = Exchange(self._rank, self.tree, terms, call.parts)
             self._advance(call)
 
-    def _advance(self, call: Call) -> None:
+    def _advance(self, call: CollectiveState) -> None:
         """Take every step that the frames so far allow."""
         while exchange := call.exchange:
             for round_number, peer in list(call.inbox):
@@ -231,7 +241,7 @@ class Collectives:
         elif call.has_sizes and not call.unsent_sizes and not (payloads and payloads.awaited):
             self._finish(call)
 
-    def _judge(self, call: Call, parts: list[Part]) -> None:
+    def _judge(self, call: CollectiveState, parts: list[Part]) -> None:
         """Decide what follows a round. Every rank has the same grounds, and so decides alike."""
         kinds = {part.kind for part in parts}
         if Kind.DISAGREED in kinds and call.round == 0:
@@ -245,7 +255,7 @@ class Collectives:
         elif call.payloads or Kind.OFFER in kinds or Kind.STAGED in kinds:
             self._move_payloads(call)
 
-    def _compare_calls(self, call: Call) -> None:
+    def _compare_calls(self, call: CollectiveState) -> None:
         """Hold the channel's later calls, and have every rank say which call it made."""
         self.mismatches[call.channel] = None
         for later in self._later_calls(call):
@@ -266,28 +276,31 @@ class Collectives:
             if not call.is_aborted and (call.channel, call.turn) in self.calls:
                 self._begin(call)
 
-    def _move_payloads(self, call: Call) -> None:
+    def _move_payloads(self, call: CollectiveState) -> None:
         assert self.layout
-        self._effects.append(Moving(call.request))
+        self._effects.append(PayloadStarted(call.request))
         rank, keeps_own, payloads = self._rank, call.action.keeps_own, call.with_payloads()
         for kind, src, dst, _ in call.parts:
-            if kind == Kind.INLINE or src in payloads.landed or (src == rank and not keeps_own):
+            if kind == Kind.INLINE or src in payloads.received or (src == rank and not keeps_own):
                 continue
             payloads.awaited[src] = self.layout.route(src, rank).source if dst == EVERYONE else src
             self._effects.append(Connect(payloads.awaited[src]))
         # Each rank begins with its successor, so that no receiver has everyone at once.
         for dst in sorted(payloads.own, key=lambda dst: (dst <= rank, dst)):
-            parcel, peers = Parcel(call.channel, call.turn, rank, payloads.own[dst]), [dst]
+            addressed, peers = (
+                AddressedPayload(call.channel, call.turn, rank, payloads.own[dst]),
+                [dst],
+            )
             if dst == EVERYONE:
                 peers = self.layout.route(rank, rank).onward + [rank] * keeps_own
             for peer in peers:
-                self._send_parcel(call, peer, parcel)
+                self._send_payload(call, peer, addressed)
 
-    def _send_parcel(self, call: Call, peer: int, parcel: Parcel) -> None:
-        call.with_payloads().unsent.add((peer, parcel.src))
-        self._effects.append(Transmit(peer, parcel, confirm=True))
+    def _send_payload(self, call: CollectiveState, peer: int, addressed: AddressedPayload) -> None:
+        call.with_payloads().unsent.add((peer, addressed.src))
+        self._effects.append(Transmit(peer, addressed, confirm=True))
 
-    def _write_off_lost_peers(self, call: Call) -> bool:
+    def _write_off_lost_peers(self, call: CollectiveState) -> bool:
         """Stop waiting to send to lost peers. Return whether the call needed one of them."""
         down = self._losses.down
         needed = set() if call.is_aborted else call.needs() & down.keys()
@@ -299,7 +312,7 @@ class Collectives:
             payloads.unsent = {pair for pair in payloads.unsent if pair[0] not in down}
         return bool(needed)
 
-    def _finish(self, call: Call) -> None:
+    def _finish(self, call: CollectiveState) -> None:
         del self.calls[call.channel, call.turn]
         if call is self._join:
             call.parts = []
@@ -313,7 +326,7 @@ class Collectives:
         else:
             self._effects.append(Finish(call.request, _outcome(call)))
 
-    def _abort(self, call: Call, error: Exception) -> None:
+    def _abort(self, call: CollectiveState, error: Exception) -> None:
         call.is_aborted = True
         call.exchange = None
         # Payloads that are on their way still go out, and may be reading memory that was lent.
@@ -323,12 +336,12 @@ class Collectives:
         if call is not self._join:
             self._effects.append(Finish(call.request, error, is_held))
 
-    def _later_calls(self, call: Call) -> list[Call]:
+    def _later_calls(self, call: CollectiveState) -> list[CollectiveState]:
         return [c for c in self.calls.values() if c.channel == call.channel and c.turn > call.turn]
 
 
-def _outcome(call: Call) -> dict[int, Content] | Exception:
-    contents = call.payloads.landed if call.payloads else {}
+def _outcome(call: CollectiveState) -> dict[int, Content] | Exception:
+    contents = call.payloads.received if call.payloads else {}
     for kind, src, _, data in call.parts:
         if kind == Kind.INLINE:
             contents[src] = data

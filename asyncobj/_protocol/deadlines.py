@@ -9,8 +9,16 @@ import weakref
 from collections.abc import Mapping
 
 from asyncobj._errors import DeadlineError, name_ranks
-from asyncobj._protocol.collectives import Call, Collectives, Payloads
-from asyncobj._protocol.effects import Announce, Effect, Finish, Survey, Turns, Wake, Warn
+from asyncobj._protocol.collectives import Collectives, CollectiveState, PayloadProgress
+from asyncobj._protocol.effects import (
+    Effect,
+    Finish,
+    PublishTurns,
+    ReadTurns,
+    SetTimer,
+    Turns,
+    Warn,
+)
 from asyncobj._protocol.frames import Kind
 from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.outbox import Outbox
@@ -43,7 +51,7 @@ class Deadlines:
         self._announced: Turns = {}
         self._expired: weakref.WeakSet[Request] = weakref.WeakSet()
         self._warned: weakref.WeakSet[Request] = weakref.WeakSet()
-        self._surveying: set[Call] = set()
+        self._surveying: set[CollectiveState] = set()
 
     def watch(self, request: Request) -> None:
         self._wake_by(request.started + min(request.timeout, ANNOUNCE_AFTER))
@@ -66,7 +74,7 @@ class Deadlines:
                 soonest = min(soonest, self._check_receive(request, request.action, now))
         self._wake_by(max(soonest, now + _TICK))
 
-    def surveyed(self, made: Mapping[int, Turns] | None) -> None:
+    def on_turns(self, made: Mapping[int, Turns] | None) -> None:
         """Report the slow collectives. `made` is None if the store could not be read."""
         calls, self._surveying = self._surveying, set()
         for call in calls:
@@ -104,19 +112,21 @@ class Deadlines:
             self._report(request, ranks, name_ranks(ranks), isinstance(request.action, Send))
         return when
 
-    def _survey_for(self, call: Call) -> None:
+    def _survey_for(self, call: CollectiveState) -> None:
         if not self._surveying:
-            self._effects.append(Survey())
+            self._effects.append(ReadTurns())
         self._surveying.add(call)
 
-    def _blame(self, call: Call, made: Mapping[int, Turns] | None) -> tuple[set[int], str]:
+    def _blame(
+        self, call: CollectiveState, made: Mapping[int, Turns] | None
+    ) -> tuple[set[int], str]:
         """Return the ranks that a collective waits for, and words for them."""
         if made is not None and not call.has_sizes and call.round == 0:
             others = (rank for rank in range(self._size) if rank != self._rank)
             late = {rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.turn}
             if late:
                 return late, f"{name_ranks(late)}, which had not made the call"
-        payloads = call.payloads or Payloads()
+        payloads = call.payloads or PayloadProgress()
         busy = {part.src for part in call.parts if part.kind == Kind.STAGED} & set(payloads.awaited)
         if any(payload.is_staged for payload in payloads.own.values()):
             busy = {self._rank}
@@ -142,12 +152,12 @@ class Deadlines:
         turns = {call.channel: made[call.channel] for call in self._collectives.users_calls()}
         if turns and turns != self._announced:
             self._announced = turns
-            self._effects.append(Announce(turns))
+            self._effects.append(PublishTurns(turns))
 
     def _wake_by(self, when: float) -> None:
         if when < self._due:
             self._due = when
-            self._effects.append(Wake(when))
+            self._effects.append(SetTimer(when))
 
 
 def peers_of(request: Request, rank: int, size: int) -> set[int]:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncobj._protocol.agreement import Loss
-from asyncobj._protocol.frames import Frame, Parcel
-from asyncobj._protocol.requests import Content, Outcome, Request
+from asyncobj._protocol.frames import AddressedPayload, Frame
+from asyncobj._protocol.requests import Content, Received, Request
 
 Turns = Mapping[int, int]  # A number of collectives for each channel.
 
 
 @dataclass(eq=False)
-class Letter:
-    """A message in a mailbox. A receive that is withdrawn hands its letter back."""
+class Message:
+    """A message in a mailbox. A receive that is withdrawn hands its message back."""
 
     arrival: int  # Its place among all the messages that have reached this rank.
     src: int
@@ -34,7 +34,7 @@ class Transmit(NamedTuple):
     """
 
     peer: int
-    frame: Frame | Parcel
+    frame: Frame | AddressedPayload
     confirm: bool = False
 
 
@@ -57,27 +57,27 @@ class Joined(NamedTuple):
     addresses: list[bytes]
 
 
-class Wake(NamedTuple):
+class SetTimer(NamedTuple):
     """Call `Engine.tick` at this time, in place of any time asked for before."""
 
     when: float
 
 
-class Announce(NamedTuple):
+class PublishTurns(NamedTuple):
     """Publish how many collectives this rank has made."""
 
     turns: Turns
 
 
-class Survey(NamedTuple):
-    """Read every rank's announcement, and call `Engine.surveyed`."""
+class ReadTurns(NamedTuple):
+    """Read every rank's announcement, and call `Engine.on_turns`."""
 
 
 class Warn(NamedTuple):
     text: str
 
 
-class Moving(NamedTuple):
+class PayloadStarted(NamedTuple):
     """The request has gone on from its sizes to its payloads."""
 
     request: Request
@@ -90,9 +90,9 @@ class Finish(NamedTuple):
     """
 
     request: Request
-    outcome: Outcome
+    outcome: Received
     is_held: bool = False
-    letter: Letter | None = None
+    message: Message | None = None
 
 
 class Release(NamedTuple):
@@ -106,11 +106,11 @@ Effect = (
     | Connect
     | GiveUp
     | Joined
-    | Wake
-    | Announce
-    | Survey
+    | SetTimer
+    | PublishTurns
+    | ReadTurns
     | Warn
-    | Moving
+    | PayloadStarted
     | Finish
     | Release
 )

@@ -10,9 +10,8 @@ from asyncobj._protocol import frames
 from asyncobj._protocol.agreement import Loss
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.deadlines import Deadlines, peers_of
-from asyncobj._protocol.deals import Deals
-from asyncobj._protocol.effects import Effect, Letter, Release, Turns
-from asyncobj._protocol.frames import MAIL, Frame, Parcel
+from asyncobj._protocol.effects import Effect, Message, Release, Turns
+from asyncobj._protocol.frames import MAIL, AddressedPayload, Frame
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.outbox import Outbox
@@ -20,11 +19,12 @@ from asyncobj._protocol.requests import (
     Collective,
     Content,
     Contribution,
-    Draw,
+    IndexRequest,
     Receive,
     Request,
     Send,
 )
+from asyncobj._protocol.shares import Shares
 
 
 class Engine:
@@ -36,7 +36,7 @@ class Engine:
         self.collectives = Collectives(rank, size, introduction, self.effects, self._losses)
         self.outbox = Outbox(rank, size, self.effects, self._losses)
         self.mailbox = Mailbox(rank, size, self.effects, self._losses)
-        self.deals = Deals(rank, size, self.effects, self._losses)
+        self.shares = Shares(rank, size, self.effects, self._losses)
         self._deadlines = Deadlines(
             rank, size, self.effects, self.collectives, self.outbox, self.mailbox
         )
@@ -50,26 +50,26 @@ class Engine:
                 if action.opens:
                     self.mailbox.configure(action.opens)
                     if action.length is not None:
-                        self.deals.open(action.opens.number, action.length)
+                        self.shares.open(action.opens.number, action.length)
             case Send() as action:
                 self.outbox.start(request, action, contribution)
             case Receive() as action:
                 self.mailbox.start(request, action)
-            case Draw() as action:
-                self.deals.start(request, action)
+            case IndexRequest() as action:
+                self.shares.start(request, action)
 
-    def withdraw(self, request: Request, letter: Letter | None) -> None:
-        """A receive is no longer wanted. `letter` is what it was given, if anything."""
+    def withdraw(self, request: Request, message: Message | None) -> None:
+        """A receive is no longer wanted. `message` is what it was given, if anything."""
         assert isinstance(request.action, Receive)
         self.effects.append(Release(request))
-        self.mailbox.withdraw(request, request.action, letter)
+        self.mailbox.withdraw(request, request.action, message)
 
     def receive(self, peer: int, frame: Frame) -> None:
         match frame:
             case frames.Sizes():
                 self.collectives.on_sizes(peer, frame)
-            case frames.Message():
-                self.mailbox.on_message(peer, frame)
+            case frames.Envelope():
+                self.mailbox.on_envelope(peer, frame)
             case frames.Body():
                 self.mailbox.on_content(peer, frame.number, frame.data)
             case frames.Accept():
@@ -79,39 +79,39 @@ class Engine:
             case frames.Credit():
                 self.outbox.on_credit(peer, frame)
             case frames.Ask() | frames.Grant() | frames.Handover():
-                self.deals.on_frame(peer, frame)
+                self.shares.on_frame(peer, frame)
             case frames.Lost():
                 if self._losses.hear(frame):
                     self.collectives.abort_doomed()
 
     def admit(self, channel: int, turn: int, src: int) -> float | None:
-        """Return the most bytes that a parcel may have, or None if nobody wants it."""
+        """Return the most bytes that a payload may have, or None if nobody wants it."""
         if channel == MAIL:  # The mailbox checked the size before it accepted the offer.
             return math.inf if self.mailbox.is_expecting(src, turn) else None
         return self.collectives.admit(channel, turn)
 
-    def arriving(self, parcel: Parcel) -> None:
-        """A parcel that was just admitted has begun to arrive."""
-        if parcel.channel != MAIL:
-            self.collectives.on_parcel(parcel)
+    def arriving(self, addressed: AddressedPayload) -> None:
+        """A payload that was just admitted has begun to arrive."""
+        if addressed.channel != MAIL:
+            self.collectives.on_arriving(addressed)
 
-    def landed(self, parcel: Parcel, content: Content) -> None:
-        """A parcel has ended: `content` is its payload, or else the reason that there is none."""
-        if parcel.channel == MAIL:
-            self.mailbox.on_content(parcel.src, parcel.turn, content)
+    def received(self, addressed: AddressedPayload, content: Content) -> None:
+        """A transfer has ended: `content` is its payload, or else the reason that there is none."""
+        if addressed.channel == MAIL:
+            self.mailbox.on_content(addressed.src, addressed.turn, content)
         else:
-            self.collectives.on_landed(parcel, content)
+            self.collectives.on_received(addressed, content)
 
-    def sent(self, peer: int, frame: Frame | Parcel) -> None:
+    def sent(self, peer: int, frame: Frame | AddressedPayload) -> None:
         match frame:
-            case Parcel() if frame.channel == MAIL:
+            case AddressedPayload() if frame.channel == MAIL:
                 self.outbox.on_sent(peer, frame.turn)
-            case frames.Sizes() | Parcel():
+            case frames.Sizes() | AddressedPayload():
                 self.collectives.on_sent(peer, frame)
-            case frames.Message() | frames.Body():
+            case frames.Envelope() | frames.Body():
                 self.outbox.on_sent(peer, frame.number)
             case frames.Handover():
-                self.deals.on_sent(peer, frame)
+                self.shares.on_sent(peer, frame)
 
     def linked(self, peer: int) -> None:
         self._losses.link(peer)
@@ -122,18 +122,18 @@ class Engine:
         self.collectives.on_lost(peer)
         self.outbox.on_lost(peer)
         self.mailbox.on_lost(peer)
-        self.deals.on_lost(peer)
+        self.shares.on_lost(peer)
 
     def tick(self, now: float) -> None:
         self._deadlines.tick(now)
 
-    def surveyed(self, made: Mapping[int, Turns] | None) -> None:
-        self._deadlines.surveyed(made)
+    def on_turns(self, made: Mapping[int, Turns] | None) -> None:
+        self._deadlines.on_turns(made)
 
     def waiting_for(self, request: Request) -> set[int]:
         """Return the ranks that hold a request up. This only reads, so any thread may ask."""
-        if isinstance(request.action, Draw):
-            return self.deals.waiting_for(request)
+        if isinstance(request.action, IndexRequest):
+            return self.shares.waiting_for(request)
         if not isinstance(request.action, Collective):
             return peers_of(request, self._rank, self._size)
         calls = (call for call in self.collectives.users_calls() if call.request is request)

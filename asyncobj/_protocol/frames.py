@@ -48,7 +48,7 @@ class Lost(NamedTuple):
     data: bytes
 
 
-class Message(NamedTuple):
+class Envelope(NamedTuple):
     """A send. `number` counts all that the sender has sent to this peer."""
 
     channel: int
@@ -87,7 +87,7 @@ class Credit(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """Takes a rank's move in a deal to the dealer."""
+    """Takes a rank's move in a share to the coordinator."""
 
     channel: int
     intent: int
@@ -97,21 +97,21 @@ class Grant(NamedTuple):
     """Answers an Ask with an index, or with none to a rank that leaves."""
 
     channel: int
-    dealt: int
+    granted: int
 
 
 class Handover(NamedTuple):
-    """A dealer's last word. The data is JSON: the ranks still in the deal, and any that it lost."""
+    """A coordinator's last frame. The data is JSON: the share's members, and any that it lost."""
 
     channel: int
     next_index: int
     data: bytes
 
 
-MAIL = 1  # The channel of every message's parcel, whose `turn` is the message's number.
+MAIL = 1  # The channel of every message's payload, whose `turn` is the message's number.
 
 
-class Parcel(NamedTuple):
+class AddressedPayload(NamedTuple):
     """A payload with its address. The transport moves it in its own way, so frames may pass it."""
 
     channel: int
@@ -120,7 +120,7 @@ class Parcel(NamedTuple):
     payload: Payload
 
 
-Frame = Sizes | Lost | Message | Accept | Decline | Body | Credit | Ask | Grant | Handover
+Frame = Sizes | Lost | Envelope | Accept | Decline | Body | Credit | Ask | Grant | Handover
 
 
 def encode_text(text: str) -> bytes:

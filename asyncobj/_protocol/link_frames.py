@@ -16,7 +16,7 @@ class Goodbye(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """Begins the transfer of a parcel. The data is the size of each of its segments."""
+    """Begins the transfer of a payload. The data is the size of each of its segments."""
 
     transfer: int
     channel: int
@@ -42,10 +42,10 @@ class Answer(NamedTuple):
     transfer: int
     start: int
     stop: int
-    verdict: int
+    status: int
 
 
-class Withheld(NamedTuple):
+class Abort(NamedTuple):
     """Ends a transfer early, because `rank` could not provide the rest. The data says why."""
 
     transfer: int
@@ -63,11 +63,11 @@ class GlooKey(NamedTuple):
     data: bytes
 
 
-class Go(NamedTuple):
+class Ready(NamedTuple):
     """Says that the Gloo receives for a piece are posted."""
 
     transfer: int
     start: int
 
 
-LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Withheld | GlooKey | Go
+LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready

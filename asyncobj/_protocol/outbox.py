@@ -9,16 +9,16 @@ from collections import Counter
 from typing import NamedTuple
 
 from asyncobj._protocol import agreement
-from asyncobj._protocol.effects import Effect, Finish, Moving, Transmit
+from asyncobj._protocol.effects import Effect, Finish, PayloadStarted, Transmit
 from asyncobj._protocol.frames import (
     MAIL,
     Accept,
+    AddressedPayload,
     Body,
     Credit,
     Decline,
+    Envelope,
     Kind,
-    Message,
-    Parcel,
     decode_text,
     encode_text,
 )
@@ -74,17 +74,17 @@ class Outbox:
         self.numbers[peer] += 1
         self._unsent[peer, number] = _Unsent(request, encoded)
         channel = request.context.number
-        frame = Message(channel, action.tag, number, request.weights_only, kind, nbytes, data)
+        frame = Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
         self._effects.append(Transmit(peer, frame, confirm=kind in (Kind.INLINE, Kind.FAILED)))
 
     def on_accept(self, peer: int, frame: Accept) -> None:
         request, encoded = self._unsent[peer, frame.number]
-        self._effects.append(Moving(request))
+        self._effects.append(PayloadStarted(request))
         if isinstance(encoded, bytes):
             self._effects.append(Transmit(peer, Body(frame.number, encoded), confirm=True))
         else:
-            parcel = Parcel(MAIL, frame.number, self._rank, encoded)
-            self._effects.append(Transmit(peer, parcel, confirm=True))
+            addressed = AddressedPayload(MAIL, frame.number, self._rank, encoded)
+            self._effects.append(Transmit(peer, addressed, confirm=True))
 
     def on_decline(self, peer: int, frame: Decline) -> None:
         request = self._unsent.pop((peer, frame.number)).request

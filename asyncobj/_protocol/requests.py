@@ -67,13 +67,13 @@ class Intent(enum.IntEnum):
     STOP = 3  # It wants no more, and nobody else is to get any.
 
 
-class Draw(NamedTuple):
-    """A rank's move in a deal. Its outcome is an index, or NO_INDEX."""
+class IndexRequest(NamedTuple):
+    """A rank's move in a share. Its outcome is an index, or NO_INDEX."""
 
     intent: Intent
 
 
-Action = Collective | Send | Receive | Draw
+Action = Collective | Send | Receive | IndexRequest
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,7 @@ class Refusal(NamedTuple):
 Encoded = bytes | Payload
 Contribution = Mapping[int, Encoded] | Failure  # What a rank sends, by destination.
 Content = Encoded | Failure | Refusal  # What came from one source.
-Outcome = Mapping[int, Content] | int | Exception  # What came by source, an index, or an error.
+Received = Mapping[int, Content] | int | Exception  # What came by source, an index, or an error.
 
 
 def inline_limit(action: Action, size: int) -> int:

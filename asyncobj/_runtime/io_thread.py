@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-from asyncobj._compat.system import Bell
+from asyncobj._compat.system import Wakeup
 from asyncobj._runtime.process import logger
 
 Event = Callable[[], object]
@@ -33,13 +33,13 @@ class IoThread:
         self.unflushed: dict[Event, None] = {}  # What to call once the current events are handled.
         self._inbox: deque[Event] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._bell: Bell | None = None
+        self._wakeup: Wakeup | None = None
         self._running = threading.Lock()
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)
-        if bell := self._bell:
-            bell.ring()
+        if wakeup := self._wakeup:
+            wakeup.set()
         else:
             threading.Thread(target=self._run, name=_NAME, daemon=True).start()
 
@@ -68,35 +68,35 @@ class IoThread:
         self.post(lambda: None)
 
     def _run(self) -> None:
-        # A post that finds no bell starts a thread, which gives way if this one still has the lock.
+        # A post that finds no wakeup starts a thread, which ends if this one still has the lock.
         # So this one must look at the inbox again after releasing it.
         while self._inbox and self._running.acquire(blocking=False):
             try:
                 self._serve()
             finally:
-                self._bell = None
+                self._wakeup = None
                 self._running.release()
 
     def _serve(self) -> None:
         self.loop = asyncio.SelectorEventLoop()
         self.loop.set_debug(False)
         self.loop.set_exception_handler(self._on_crash)
-        self._bell = bell = Bell()
-        self.loop.add_reader(bell.fileno(), self.run, self._drain, bell)
-        bell.ring()
+        self._wakeup = wakeup = Wakeup()
+        self.loop.add_reader(wakeup.fileno(), self.run, self._drain, wakeup)
+        wakeup.set()
         self.loop.run_forever()
         self.loop.close()
 
-    def _drain(self, bell: Bell) -> None:
-        bell.silence()
+    def _drain(self, wakeup: Wakeup) -> None:
+        wakeup.clear()
         try:
             for _ in range(len(self._inbox)):
                 self._inbox.popleft()()
         except BaseException:
-            bell.ring()  # The events after the one that raised are still to be handled.
+            wakeup.set()  # The events after the one that raised are still to be handled.
             raise
         if not self.users:
-            self._bell = None
+            self._wakeup = None
             self.loop.stop()
 
     def _on_crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

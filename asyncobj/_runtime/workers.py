@@ -18,30 +18,30 @@ from collections.abc import Callable
 
 from asyncobj._runtime.process import logger, shared
 
-Job = Callable[[], object]
+Function = Callable[[], object]
 
 _NAME = "asyncobj-worker"
-_PATIENCE = 0.02  # This is several of the interpreter's thread switches.
+_SLOW_JOB = 0.02  # This is several of the interpreter's thread switches.
 _SPARE = 3  # Python 3.12 starts no thread during exit, so these must finish what is pending then.
 _LINGER = 0.2  # How long an idle thread beyond the spare ones stays.
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.jobs: deque[Job] = deque()
-        self.callbacks: deque[Job] = deque()
-        self.blocking: OrderedDict[Job, None] = OrderedDict()
+        self.jobs: deque[Function] = deque()
+        self.callbacks: deque[Function] = deque()
+        self.blocking: OrderedDict[Function, None] = OrderedDict()
         self.idle: set[threading.Thread] = set()
         self.is_watched = False  # Whether an idle thread will look at the queues unprompted.
         self.spare = _SPARE
-        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._queues = [self.jobs, self.callbacks]  # Served in turn, so neither starves the other.
         self._running: dict[threading.Thread, float] = {}  # When each quick job began.
         self._lock = threading.Lock()  # Only the workers take it.
 
-    def summon(self) -> None:
+    def wake_or_spawn(self) -> None:
         if self.idle:
-            self.bell.put(None)
+            self.wakeups.put(None)
         else:
             self.spawn()
 
@@ -54,11 +54,11 @@ class _Pool:
         me = threading.current_thread()
         while job := self._next_of_burst(me) or self._wait_for_job(me):
             if self.blocking or (not self.is_watched and any(self._queues)):
-                self.summon()
+                self.wake_or_spawn()
             run_logged(job)
             del job
 
-    def _next_of_burst(self, me: threading.Thread) -> Job | None:
+    def _next_of_burst(self, me: threading.Thread) -> Function | None:
         """Go from one quick job to the next without becoming idle, if nothing else is queued."""
         with self._lock:
             if not self.jobs or self.callbacks or self.blocking or me not in self._running:
@@ -66,7 +66,7 @@ class _Pool:
             self._running[me] = time.monotonic()
             return self.jobs.popleft()
 
-    def _wait_for_job(self, me: threading.Thread) -> Job | None:
+    def _wait_for_job(self, me: threading.Thread) -> Function | None:
         idle_since = time.monotonic()
         while True:
             with self._lock:
@@ -76,28 +76,28 @@ class _Pool:
                     pause = idle_since + _LINGER - time.monotonic() if self.spare else 0
                     if pause <= 0:
                         self.idle.remove(me)
-                        job, _ = self._take(me, is_impatient=True)
+                        job, _ = self._take(me, at_once=True)
                         if not job:
                             return None
                 if job:
                     self.idle.discard(me)
                     return job
             with contextlib.suppress(queue.Empty):
-                self.bell.get(timeout=pause)
+                self.wakeups.get(timeout=pause)
 
     def _take(
-        self, me: threading.Thread, is_impatient: bool = False
-    ) -> tuple[Job | None, float | None]:
+        self, me: threading.Thread, at_once: bool = False
+    ) -> tuple[Function | None, float | None]:
         """Return a job, or else how long to wait before taking one that is queued."""
         self.is_watched = False
-        is_impatient |= self._running.pop(me, None) is not None
+        at_once |= self._running.pop(me, None) is not None
         if self.blocking:
             return self.blocking.popitem(last=False)[0], None
         if not (jobs := self._queues[0] or self._queues[1]):
             return None, None
         now = time.monotonic()
-        pause = max(self._running.values(), default=-math.inf) + _PATIENCE - now
-        if pause > 0 and not is_impatient:
+        pause = max(self._running.values(), default=-math.inf) + _SLOW_JOB - now
+        if pause > 0 and not at_once:
             self.is_watched = True
             return None, pause
         self._queues.reverse()
@@ -105,26 +105,26 @@ class _Pool:
         return jobs.popleft(), None
 
 
-def run_logged(job: Job) -> None:
+def run_logged(job: Function) -> None:
     try:
         job()
     except BaseException:
         logger.exception("a callback raised")
 
 
-def submit(job: Job, is_callback: bool = False) -> None:
+def submit(job: Function, is_callback: bool = False) -> None:
     """Run a job that is usually quick. The user's callbacks have a queue of their own."""
     pool = shared(_Pool)
     (pool.callbacks if is_callback else pool.jobs).append(job)
     if not pool.is_watched:
-        pool.summon()
+        pool.wake_or_spawn()
 
 
-def submit_blocking(job: Job) -> None:
+def submit_blocking(job: Function) -> None:
     """Give a job a thread at once. An equal job that is still queued stands for both."""
     pool = shared(_Pool)
     pool.blocking[job] = None
-    pool.summon()
+    pool.wake_or_spawn()
 
 
 def warm() -> None:
@@ -144,7 +144,7 @@ def stop(timeout: float, drop_callbacks: bool = False) -> bool:
     give_up_at = time.monotonic() + timeout
     while (others := _other_workers()) and (left := give_up_at - time.monotonic()) > 0:
         for _ in range(len(pool.idle)):
-            pool.bell.put(None)
+            pool.wakeups.put(None)
         others[0].join(min(left, 0.01))
     return not others
 
@@ -158,14 +158,14 @@ def _other_workers() -> list[threading.Thread]:
     return [t for t in threading.enumerate() if t.name == _NAME and t.is_alive() and t is not me]
 
 
-class Lane:
+class SerialQueue:
     """Runs jobs that may block, one at a time and in order. It holds a thread only while busy."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Job] = deque()
+        self._jobs: deque[Function] = deque()
         self._running = threading.Lock()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Function) -> None:
         self._jobs.append(job)
         if not self._running.locked():
             submit_blocking(self._drain)

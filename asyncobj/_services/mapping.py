@@ -39,7 +39,7 @@ class Mapper(Generic[T]):
         self._result = Promise()
         self._last_turn = threading.Lock()  # Whoever gets this makes the last collective.
         self._farewell = lambda: None  # This makes an exit wait until that has been made.
-        opened.session.farewells.add(self._farewell)
+        opened.session.exit_callbacks.add(self._farewell)
         if self._is_root:
             reader = Reader(opened, "had not finished. The timeout must cover the slowest item.")
             workers.submit_blocking(partial(self._collect, reader))
@@ -118,7 +118,7 @@ class Mapper(Generic[T]):
             readiness = devices.mark_result(None) if self._is_root else None
             last = self._opened.start("map", task)
             last.listen(partial(self._on_last, last, readiness))
-        self._opened.session.farewells.discard(self._farewell)
+        self._opened.session.exit_callbacks.discard(self._farewell)
 
     def _on_last(self, last: Promise, readiness: devices.Readiness | None) -> None:
         assert last.outcome

@@ -15,20 +15,20 @@ from asyncobj._call.call import Delivery
 from asyncobj._call.future import done_within
 from asyncobj._call.promise import Promise
 from asyncobj._errors import DeadlineError, name_ranks
-from asyncobj._protocol.requests import NO_INDEX, Draw, Intent
+from asyncobj._protocol.requests import NO_INDEX, IndexRequest, Intent
 from asyncobj._services.streams import Opened
 
 T = TypeVar("T")
 
 
 class Hand:
-    """This rank's part in a deal. A draw outlives a wait that is cut short, so no index is lost."""
+    """Fetches this rank's next index. The request stays pending if the wait is interrupted."""
 
     def __init__(self, opened: Opened) -> None:
         self._opened = opened
         self._draw: Promise | None = None
         self._has_left = threading.Lock()  # Only the first thread that leaves gives notice.
-        opened.session.farewells.add(self.leave)
+        opened.session.exit_callbacks.add(self.leave)
 
     def awaited(self) -> Promise | None:
         """Return what to wait for before `take`, or None if there is nothing."""
@@ -67,17 +67,22 @@ class Hand:
 
     def _give_notice(self, intent: Intent) -> None:
         self._start(intent).ignore()
-        self._opened.session.farewells.discard(self.leave)
+        self._opened.session.exit_callbacks.discard(self.leave)
 
     def _start(self, intent: Intent) -> Promise:
-        task = Task(Draw(intent), {}, results.NOTHING)
+        task = Task(IndexRequest(intent), {}, results.NOTHING)
         return self._opened.start(f"{self._opened.request.name}.next", task, math.inf)
 
     def _deadline_error(self) -> DeadlineError:
         opened = self._opened
         transport = opened.session.transport
         draws = [r for r in list(transport.pending) if r.context is opened.handle.options.context]
-        ranks = {rank for r in draws if type(r.action) is Draw for rank in transport.waiting_for(r)}
+        ranks = {
+            rank
+            for r in draws
+            if type(r.action) is IndexRequest
+            for rank in transport.waiting_for(r)
+        }
         return DeadlineError(
             f"{opened.request} had no index for {opened.timeout:g} s from "
             f"{name_ranks(ranks or {0})}, which hands them out. Iterating again goes on waiting.",

@@ -12,7 +12,7 @@ import asyncobj
 from asyncobj import Channel, RemoteError
 from tests.support.accelerators import accelerator, keep_busy, simulator, stream_held
 from tests.support.objects import assert_same, sample
-from tests.support.private import CollectiveWires
+from tests.support.private import CollectiveComm
 from tests.support.ranks import MIXED_SIM, SIM, SIMULATED, on_ranks, post, until, use_device
 
 pytestmark = SIMULATED
@@ -126,7 +126,7 @@ def test_the_group_transport_follows_any_work(rank, size, backend, switches):
 async def test_a_failed_work_fails_its_future(rank, size, backend, switches):
     device = use_device(backend)
     channel, tensor = Channel(transport="group"), torch.ones(2, device=device)
-    move = CollectiveWires.move
+    move = CollectiveComm.move
 
     def move_and_fail(*args):
         with simulator().switched_on("failing_works"):
@@ -139,7 +139,7 @@ async def test_a_failed_work_fails_its_future(rank, size, backend, switches):
                 asyncobj.all_gather_single(tensor.new_zeros(4), tensor, async_op=True),
             ]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CollectiveWires, "move", move_and_fail)
+            patch.setattr(CollectiveComm, "move", move_and_fail)
             futures.append(channel.all_gather(tensor))
         for future in futures:
             with pytest.raises(RuntimeError, match="the sim Work has failed"):

@@ -23,7 +23,7 @@ from tests.support.private import (
     link_frames,
     listener,
     memory,
-    own_card,
+    own_endpoint,
     socket_to,
     topology,
     transfers,
@@ -294,8 +294,8 @@ def test_ranks_on_different_wire_versions(rank, size):
             assert caught.value.ranks == [1 - rank]
 
 
-def no_route(card, own_machine):
-    return [(socket.AF_INET, (card.host, 0))]
+def no_route(endpoint, own_machine):
+    return [(socket.AF_INET, (endpoint.host, 0))]
 
 
 @pytest.mark.parametrize("cause", ["no such interface", "no route"])
@@ -325,9 +325,9 @@ def test_one_direction_is_enough_to_connect(rank, size):
 def test_a_hello_without_the_nonce_gets_no_link(rank, size):
     if rank == 0:
         future = Channel().all_gather(rank)
-        card = own_card()
-        eventually(lambda: card.port)
-        with socket.create_connection((card.host, card.port), timeout=10) as stranger:
+        endpoint = own_endpoint()
+        eventually(lambda: endpoint.port)
+        with socket.create_connection((endpoint.host, endpoint.port), timeout=10) as stranger:
             stranger.send(listener.Hello(wire.VERSION, 1, "a", "stale", False).pack())
             assert stranger.recv(1) == b""
         post("refused")

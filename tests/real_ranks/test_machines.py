@@ -17,7 +17,14 @@ from asyncobj import Channel, DeadlineError, PeerLostError
 from tests.support.launch import ROOT, environment
 from tests.support.namespaces import Cable
 from tests.support.objects import assert_same, sample
-from tests.support.private import addresses, carriers, gloo_carrier, own_card, system, torch_private
+from tests.support.private import (
+    addresses,
+    carriers,
+    gloo_carrier,
+    own_endpoint,
+    system,
+    torch_private,
+)
 from tests.support.ranks import eventually, on_ranks, post, until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
@@ -162,8 +169,8 @@ def gathered_by_torch(obj):
 @on_ranks(2)
 def test_idle_connections_do_not_use_up_descriptors(rank, size):
     Channel().barrier().wait()
-    card = own_card()
-    host, port = Channel().broadcast((card.host, card.port)).wait()
+    endpoint = own_endpoint()
+    host, port = Channel().broadcast((endpoint.host, endpoint.port)).wait()
     before = len(os.listdir("/proc/self/fd"))
     strangers = [socket.create_connection((host, port)) for _ in range(900 * rank)]
     group = dist.new_group()

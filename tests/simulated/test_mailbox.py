@@ -95,11 +95,13 @@ class Traffic:
 
     def _check_bound(self):
         queues = self.root.engine.mailbox._queues.values()
-        letters = [letter for queue in queues for row in queue.letters.values() for letter in row]
-        sizes = [letter.nbytes for letter in letters if letter.is_accepted and letter.nbytes]
+        messages = [
+            message for queue in queues for row in queue.messages.values() for message in row
+        ]
+        sizes = [message.nbytes for message in messages if message.is_accepted and message.nbytes]
         held = sum(sizes) + len(sizes) * MESSAGE_OVERHEAD
         assert held == self.root.engine.mailbox._held[self.context.number]
-        # Each queue of each source may have one letter that a withdrawn receive had asked for.
+        # Each queue of each source may have one message that a withdrawn receive had asked for.
         asked_for = 2 * len(self.sim.ranks) + 1
         assert held <= self.context.max_buffered + asked_for * (LARGE + MESSAGE_OVERHEAD)
 

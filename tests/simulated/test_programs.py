@@ -239,25 +239,25 @@ def test_random_programs_on_many_ranks(seed, size):
 
 def match_by_timing(monkeypatch):
     """A payload goes to whichever call is waiting for one from that rank."""
-    on_landed = Collectives.on_landed
+    on_received = Collectives.on_received
 
-    def planted(self, parcel, content):
+    def planted(self, addressed, content):
         for call in self.calls.values():
-            if parcel.src in call.with_payloads().awaited:
-                parcel = parcel._replace(channel=call.channel, turn=call.turn)
-        on_landed(self, parcel, content)
+            if addressed.src in call.with_payloads().awaited:
+                addressed = addressed._replace(channel=call.channel, turn=call.turn)
+        on_received(self, addressed, content)
 
-    monkeypatch.setattr(Collectives, "on_landed", planted)
+    monkeypatch.setattr(Collectives, "on_received", planted)
 
 
 def small_messages_overtake(monkeypatch):
     match = mailbox.Mailbox._match
 
     def planted(self, queue):
-        for letters in queue.letters.values():
-            ready = sorted(letters, key=lambda letter: letter.content is None)
-            letters.clear()
-            letters.extend(ready)
+        for messages in queue.messages.values():
+            ready = sorted(messages, key=lambda message: message.content is None)
+            messages.clear()
+            messages.extend(ready)
         match(self, queue)
 
     monkeypatch.setattr(mailbox.Mailbox, "_match", planted)

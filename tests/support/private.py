@@ -9,7 +9,7 @@ from asyncobj._codec.dump import Capture
 from asyncobj._compat import system, torch_private
 from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
-from asyncobj._group.wires import CollectiveWires
+from asyncobj._group.comms import CollectiveComm
 from asyncobj._host.connect import addresses, listener
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
@@ -22,8 +22,8 @@ def _world_transport():
     return sessions.find(dist.group.WORLD, "host").transport
 
 
-def own_card():
-    return _world_transport()._connector.card
+def own_endpoint():
+    return _world_transport()._connector.endpoint
 
 
 def socket_to(peer):
@@ -36,7 +36,7 @@ def has_a_replaced_job():
 
 
 def shared_file_count():
-    return len(shared(shared_files._Pool).made)
+    return len(shared(shared_files._Files).made)
 
 
 def is_traced(future):

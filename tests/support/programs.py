@@ -165,7 +165,7 @@ def under_gevent():
 def restart():
     """Under torchrun, whose store outlives the workers."""
     first_life = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
-    time.sleep(0.3 * RANK)  # so that rank 0 meets rank 1's old card
+    time.sleep(0.3 * RANK)  # so that rank 0 meets rank 1's old endpoint
     assert Channel().all_gather((RANK, first_life)).wait() == [(0, first_life), (1, first_life)]
     if first_life:
         if RANK == 1:

@@ -81,7 +81,7 @@ class Call:
     def __init__(self, rank, action, label="", nbytes=0, context=CHANNELS[0], timeout=math.inf):
         self.owner, self.action = rank, action
         self.request = Request(action, context, "call", ("", 0), rank.sim.now, timeout, False)
-        self.outcome = self.ended = self.letter = None
+        self.outcome = self.ended = self.message = None
         self.is_released = False
         self.on_change = lambda: None
         texts = {dst: f"{label} from {rank.rank} to {dst}".encode() for dst in self._destinations()}
@@ -106,9 +106,9 @@ class Call:
     def finish(self, effect):
         self.is_released |= not effect.is_held
         if self.ended is None:
-            self.outcome, self.letter, self.ended = (
+            self.outcome, self.message, self.ended = (
                 effect.outcome,
-                effect.letter,
+                effect.message,
                 self.owner.sim.now,
             )
             if isinstance(self.outcome, dict) and self.owner.sim.through_bytes:
@@ -147,8 +147,8 @@ class Rank:
         return call
 
     def withdraw(self, call):
-        letter, call.letter = call.letter, None
-        self.handle(self.engine.withdraw, call.request, letter)
+        message, call.message = call.message, None
+        self.handle(self.engine.withdraw, call.request, message)
 
     def leave(self, cause=Cause.DIED):
         """Die or exit. What has been written still arrives, and nothing else does."""
@@ -210,14 +210,14 @@ class Rank:
                 sim.soon(lambda: effect.rank in self.linked or self.lose(effect.rank))
             case effects.Joined():
                 self.knows_addresses = True
-            case effects.Wake():
+            case effects.SetTimer():
                 if self.timer:
                     self.timer[2] = None
                 self.timer = sim.at(effect.when, lambda: self.handle(self.engine.tick, sim.now))
-            case effects.Announce():
+            case effects.PublishTurns():
                 sim.soon(partial(sim.announced.__setitem__, self.rank, effect.turns))
-            case effects.Survey():
-                sim.soon(partial(self.handle, self.engine.surveyed, sim.announced))
+            case effects.ReadTurns():
+                sim.soon(partial(self.handle, self.engine.on_turns, sim.announced))
             case effects.Warn():
                 self.warnings.append(effect.text)
 
@@ -230,7 +230,7 @@ class Rank:
         other = self.sim.ranks[peer]
         self.messages += peer != self.rank
         rounds = self.rounds + (peer != self.rank)
-        if isinstance(frame, frames.Parcel):
+        if isinstance(frame, frames.AddressedPayload):
             return self._carry(peer, partial(other._on_manifest, self, frame, rounds))
         self._carry(peer, partial(other._on_frame, self, frame, rounds))
         if confirm:  # A frame is out of its sender's hands before it has arrived.
@@ -254,26 +254,26 @@ class Rank:
             (frame,), _ = wire.parse(memoryview(wire.pack(frame)), self.size)
         self.handle(self.engine.receive, sender.rank, frame)
 
-    def _on_manifest(self, sender, parcel, rounds):
+    def _on_manifest(self, sender, addressed, rounds):
         """The payload follows later, so frames pass it, as they do on a real link."""
         if not self.alive:
             return
         self.rounds = max(self.rounds, rounds)
-        answer = partial(self._carry, sender.rank, partial(sender._on_sent, self.rank, parcel))
-        if self.engine.admit(*parcel[:3]) is None:
+        answer = partial(self._carry, sender.rank, partial(sender._on_sent, self.rank, addressed))
+        if self.engine.admit(*addressed[:3]) is None:
             return answer()
-        source = parcel.payload
+        source = addressed.payload
         self.bytes_from_afar += source.nbytes * (sender.machine != self.machine)
         copy = Payload(source.text, source.nbytes, is_complete=False)
         self.arriving[sender.rank].append(copy)
-        self.handle(self.engine.arriving, parcel._replace(payload=copy))
+        self.handle(self.engine.arriving, addressed._replace(payload=copy))
 
         def land():
             if self.alive:
                 self.arriving[sender.rank].remove(copy)
                 answer()
                 copy.complete(source.failure)
-                self.handle(self.engine.landed, parcel, source.failure or copy)
+                self.handle(self.engine.received, addressed, source.failure or copy)
 
         def write():
             if sender.alive and self.rank not in sender.lost:

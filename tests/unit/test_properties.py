@@ -6,7 +6,7 @@ import torch
 from asyncobj import Channel
 from asyncobj._codec import inline, memory
 from asyncobj._codec.dump import Capture
-from asyncobj._host.payloads.payload import Payload
+from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._protocol import frames, wire
 from tests.support.fuzz_wire import GROUP_SIZE, check
 from tests.support.objects import assert_same
@@ -56,7 +56,7 @@ def test_any_range_of_a_payload_lands_in_its_place(segments, data):
     start, stop = sorted(data.draw(st.integers(0, len(whole))) for _ in range(2))
     sizes = [len(segment) for segment in segments]
     targets = [memoryview(bytearray(size)) for size in sizes]
-    memory.copy_all(Payload(sizes, targets).slice(start, stop), [memoryview(whole[start:stop])])
+    memory.copy_all(HostPayload(sizes, targets).slice(start, stop), [memoryview(whole[start:stop])])
     assert b"".join(targets) == bytes(start) + whole[start:stop] + bytes(len(whole) - stop)
 
 

@@ -17,14 +17,14 @@ from asyncobj._runtime.process import shared
 
 EVERY_INTERFACE = "0.0.0.0"
 
-Route = tuple[socket.AddressFamily, str | tuple[str, int]]
+SocketAddress = tuple[socket.AddressFamily, str | tuple[str, int]]
 
 
 @dataclass
-class Card:
+class Endpoint:
     """What a rank tells the others about itself. Every wire version keeps the first six fields."""
 
-    nonce: str  # A dialler must quote this, so a stale card or a stranger gets no link.
+    nonce: str  # A dialler must quote this, so a stale endpoint or a stranger gets no link.
     host: str = ""  # This is empty if the rank cannot listen.
     port: int = 0
     attempt: str = ""  # How often torchrun has restarted the job.
@@ -38,7 +38,7 @@ class Card:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def decode(cls, text: bytes) -> "Card":
+    def decode(cls, text: bytes) -> "Endpoint":
         # Fields of other versions are dropped, so that the hello gets to report the difference.
         known = {f.name for f in fields(cls)}
         return cls(**{name: value for name, value in json.loads(text).items() if name in known})
@@ -99,10 +99,12 @@ def local_address(host: str, port: int) -> str | None:
     return system.local_address(f"asyncobj/{host}/{port}")
 
 
-def routes(card: Card, own_machine: str) -> list[Route]:
+def routes(endpoint: Endpoint, own_machine: str) -> list[SocketAddress]:
     """Return the ways to reach a rank, best first."""
-    found: list[Route] = [(family_of(h), (h, card.port)) for h in (card.host, *card.other_hosts)]
-    if card.machine == own_machine and (name := local_address(card.host, card.port)):
+    found: list[SocketAddress] = [
+        (family_of(h), (h, endpoint.port)) for h in (endpoint.host, *endpoint.other_hosts)
+    ]
+    if endpoint.machine == own_machine and (name := local_address(endpoint.host, endpoint.port)):
         found.insert(0, (socket.AF_UNIX, name))
     return found
 

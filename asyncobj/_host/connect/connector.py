@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from asyncobj._compat import system, torch_private
 from asyncobj._host.connect import addresses, jobs, listener
-from asyncobj._host.connect.addresses import Card
+from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._host.connect.directory import Directory
 from asyncobj._host.connect.listener import Hello, Listener
 from asyncobj._protocol import wire
@@ -49,13 +49,13 @@ class Connector:
         self._rank, self._size = group.rank(), group.size()
         self.directory = Directory(group.get_group_store(), self._rank, self._size)
         self.job = jobs.job_of(group)
-        self.card = Card(
+        self.endpoint = Endpoint(
             os.urandom(16).hex(),
             attempt=os.getenv("TORCHELASTIC_RESTART_COUNT", ""),
             machine=addresses.machine_id(),
             world_token=self.job.token,
         )
-        self.known: dict[int, bytes] = {}  # The cards that came from the ranks themselves.
+        self.known: dict[int, bytes] = {}  # The endpoints that came from the ranks themselves.
         is_registered = self.job.world is not None
         self._global_ranks = dist.get_process_group_ranks(group) if is_registered else None
         self._group_name = group.group_name if is_registered else ""
@@ -70,7 +70,7 @@ class Connector:
         self._listen_error = ""
 
     def open(self) -> None:
-        card, store = self.card, self.directory.store
+        endpoint, store = self.endpoint, self.directory.store
         try:
             if store is None:
                 raise OSError("its group has been destroyed")
@@ -78,22 +78,27 @@ class Connector:
         except OSError as error:
             self._listen_error = f"this rank cannot listen: {error}"
         else:
-            (card.host, *card.other_hosts), card.port = self._listener.hosts, self._listener.port
-            life = card.nonce[: len(listener.ANY_LIFE)]
+            (endpoint.host, *endpoint.other_hosts), endpoint.port = (
+                self._listener.hosts,
+                self._listener.port,
+            )
+            generation = endpoint.nonce[: len(listener.ANY_GENERATION)]
             token = self._listener.token
-            card.nonce = listener.make_nonce(token, self.job.token, self._group_name, life)
-            self._listener.groups[card.nonce] = self._welcome
-        self.directory.publish(card)
+            endpoint.nonce = listener.make_nonce(
+                token, self.job.token, self._group_name, generation
+            )
+            self._listener.groups[endpoint.nonce] = self._welcome
+        self.directory.publish(endpoint)
 
     async def close(self) -> None:
         self._decided.update(range(self._size))
         await listener.cancel(list(self._dials.values()))
         if self._listener:
-            await self._listener.leave(self.card.nonce)
+            await self._listener.leave(self.endpoint.nonce)
 
-    def learn(self, cards: list[bytes]) -> None:
-        self.known = dict(enumerate(cards))
-        self.job.cards.update(zip(self._global_ranks or (), cards, strict=False))
+    def learn(self, endpoints: list[bytes]) -> None:
+        self.known = dict(enumerate(endpoints))
+        self.job.endpoints.update(zip(self._global_ranks or (), endpoints, strict=False))
 
     def note_loss(self, peer: int, loss: Loss) -> None:
         if self._global_ranks and loss.cause in (Cause.EXITED, Cause.DIED):
@@ -131,7 +136,7 @@ class Connector:
         pause, give_up_at, probe_at = 0.002, math.inf, now() + _PROBE_EVERY / 4
         loss = None
         while True:
-            trouble = await self._try_every_card(peer)
+            trouble = await self._try_every_endpoint(peer)
             loss = self._death_of(peer) or trouble or loss
             if loss:
                 give_up_at = min(give_up_at, now() + _GRACE)
@@ -154,9 +159,9 @@ class Connector:
         if torch_private.is_gloo(backend) and gloo.has_hung_up(backend, peer):
             self._hung_up.add(peer)
 
-    async def _try_every_card(self, peer: int) -> Loss | None:
+    async def _try_every_endpoint(self, peer: int) -> Loss | None:
         """Try to connect once. Return a loss if there is evidence that this can never work."""
-        if peer not in self.known and (derived := self._derived_card(peer)):
+        if peer not in self.known and (derived := self._derived_endpoint(peer)):
             try:
                 await self._greet(peer, derived)
                 return None
@@ -165,33 +170,33 @@ class Connector:
             except (OSError, asyncio.TimeoutError):
                 pass  # It may have moved to another port, which only the store can tell.
         if peer in self.known:
-            card: Card | None = Card.decode(self.known[peer])
+            endpoint: Endpoint | None = Endpoint.decode(self.known[peer])
         else:
-            card = (await self.directory.read([peer])).get(peer)
-        if card is None:
+            endpoint = (await self.directory.read([peer])).get(peer)
+        if endpoint is None:
             error = self.directory.error and f"the group's store failed: {self.directory.error}"
             trouble = error or self.directory.garbled.get(peer)
             return Loss(Cause.UNUSABLE, f"it cannot be found, as {trouble}") if trouble else None
         try:
-            await self._greet(peer, card)
+            await self._greet(peer, endpoint)
         except (OSError, asyncio.TimeoutError) as error:
-            if await self._is_hopeless(peer, card, error):
-                return _unreachable(self._rank, peer, card, error)
+            if await self._is_hopeless(peer, endpoint, error):
+                return _unreachable(self._rank, peer, endpoint, error)
         return None
 
-    def _derived_card(self, peer: int) -> Card | None:
-        """Return a card for this group that is worked out from the peer's card in another."""
-        if not (text := self._global_ranks and self.job.cards.get(self._global_ranks[peer])):
+    def _derived_endpoint(self, peer: int) -> Endpoint | None:
+        """Work out the peer's endpoint in this group from the one that it has in another."""
+        if not (text := self._global_ranks and self.job.endpoints.get(self._global_ranks[peer])):
             return None
-        card = Card.decode(text)
+        endpoint = Endpoint.decode(text)
         nonce = listener.make_nonce(
-            card.nonce, card.world_token, self._group_name, listener.ANY_LIFE
+            endpoint.nonce, endpoint.world_token, self._group_name, listener.ANY_GENERATION
         )
-        return dataclasses.replace(card, nonce=nonce)
+        return dataclasses.replace(endpoint, nonce=nonce)
 
-    async def _is_hopeless(self, peer: int, dialled: Card, error: Exception) -> bool:
-        """Tell a peer that cannot be reached from one that has yet to replace its stale card."""
-        own = self.card
+    async def _is_hopeless(self, peer: int, dialled: Endpoint, error: Exception) -> bool:
+        """Tell an unreachable peer from one that has yet to replace its stale endpoint."""
+        own = self.endpoint
         is_refused = isinstance(error, ConnectionRefusedError) and peer in self.known
         # A refusal at a loopback address of another machine says nothing about that machine.
         if is_refused and (
@@ -201,26 +206,28 @@ class Connector:
         if dialled.nonce not in own.unreachable:
             own.unreachable.append(dialled.nonce)
             self.directory.publish(own)
-        card = (await self.directory.read([peer])).get(peer)
-        if not card:
+        endpoint = (await self.directory.read([peer])).get(peer)
+        if not endpoint:
             return bool(self.directory.error)
-        return card.nonce == dialled.nonce and own.nonce in card.unreachable
+        return endpoint.nonce == dialled.nonce and own.nonce in endpoint.unreachable
 
-    async def _greet(self, peer: int, card: Card) -> None:
-        if self._listen_error or not card.host:
+    async def _greet(self, peer: int, endpoint: Endpoint) -> None:
+        if self._listen_error or not endpoint.host:
             raise OSError(self._listen_error or "it cannot listen")
-        *routes, last = addresses.routes(card, self.card.machine)
+        *routes, last = addresses.routes(endpoint, self.endpoint.machine)
         for route in routes:
             try:
-                if await self._greet_by(route, peer, card):
+                if await self._greet_by(route, peer, endpoint):
                     return
             except _NoSuchGroupError:
                 raise
             except (OSError, asyncio.TimeoutError):
                 continue
-        await self._greet_by(last, peer, card)
+        await self._greet_by(last, peer, endpoint)
 
-    async def _greet_by(self, route: addresses.Route, peer: int, card: Card) -> bool:
+    async def _greet_by(
+        self, route: addresses.SocketAddress, peer: int, endpoint: Endpoint
+    ) -> bool:
         """Return whether the peer's own listener was reached, whatever it then said."""
         family, address = route
         with contextlib.ExitStack() as cleanup:
@@ -230,19 +237,19 @@ class Connector:
             if peer in self._decided:
                 return True
             # There is no time limit from here: once the hello is out, the peer may count on it.
-            self._greeting[peer] = card.nonce
+            self._greeting[peer] = endpoint.nonce
             cleanup.callback(self._greeting.pop, peer, None)
-            sock.send(self._hello(card.nonce))
+            sock.send(self._hello(endpoint.nonce))
             cleanup.callback(_say_goodbye, sock)
             hello = await listener.read_hello(sock)
             if hello and hello.nonce == listener.NO_SUCH_GROUP:
                 raise _NoSuchGroupError("it does not have this group open")
-            if hello and (hello.rank, hello.quoted) == (peer, self.card.nonce):
+            if hello and (hello.rank, hello.quoted) == (peer, self.endpoint.nonce):
                 del self._greeting[peer]
                 if self._settle(sock, hello):
                     cleanup.pop_all()
             # A listener that hangs up on the local socket means "not now". By TCP, it may also be
-            # some other program that has the same port at another of the card's addresses.
+            # some other program that has the same port at another of the endpoint's addresses.
             return hello is not None or isinstance(address, str)
 
     def _welcome(self, sock: socket.socket, hello: Hello) -> bool:
@@ -251,7 +258,9 @@ class Connector:
         is_dialling = listener.names(self._greeting.get(peer, ""), hello.nonce)
         is_outranked = self._rank < peer and is_dialling
         # Such a peer has closed and come back, and must wait until this rank has closed too.
-        has_come_back = peer in self.known and Card.decode(self.known[peer]).nonce != hello.nonce
+        has_come_back = (
+            peer in self.known and Endpoint.decode(self.known[peer]).nonce != hello.nonce
+        )
         is_unwanted = peer >= self._size or peer in self._decided or is_outranked or has_come_back
         if is_unwanted or hello.is_replaced != self.job.is_replaced():
             return False
@@ -271,7 +280,7 @@ class Connector:
 
     def _hello(self, quoted: str) -> bytes:
         is_replaced = self.job.is_replaced()
-        return Hello(wire.VERSION, self._rank, self.card.nonce, quoted, is_replaced).pack()
+        return Hello(wire.VERSION, self._rank, self.endpoint.nonce, quoted, is_replaced).pack()
 
 
 def _say_goodbye(sock: socket.socket) -> None:
@@ -280,12 +289,12 @@ def _say_goodbye(sock: socket.socket) -> None:
         system.send(sock, wire.pack(Goodbye(exits=False)), None)
 
 
-def _unreachable(rank: int, peer: int, card: Card, error: Exception) -> Loss:
+def _unreachable(rank: int, peer: int, endpoint: Endpoint, error: Exception) -> Loss:
     if isinstance(error, _NoSuchGroupError):
         return Loss(Cause.CLOSED, "it has closed this group")
     return Loss(
         Cause.UNUSABLE,
-        f"rank {rank} cannot connect to rank {peer} ({card.host}:{card.port}: "
+        f"rank {rank} cannot connect to rank {peer} ({endpoint.host}:{endpoint.port}: "
         f"{str(error) or 'timed out'}); if it is alive, set GLOO_SOCKET_IFNAME to an interface "
         'that all hosts share, or use Channel(transport="group")',
     )

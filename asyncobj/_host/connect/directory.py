@@ -1,8 +1,8 @@
-"""Each rank's card in the group's store.
+"""Each rank's endpoint in the group's store.
 
-Store calls can block, so they run on a lane that all groups share, and none waits for a key. They
-use only `set`, `get` and `check`, which every store has. Keys outlive a re-init or a restart, so
-any card may be stale.
+Store calls can block, so they run on workers, one at a time for all groups, and none waits for a
+key. They use only `set`, `get` and `check`, which every store has. Keys outlive a re-init or a
+restart, so any endpoint may be stale.
 """
 
 import asyncio
@@ -17,18 +17,18 @@ from typing import Any, TypeVar
 from torch.distributed import Store, TCPStore
 
 from asyncobj._host.connect import addresses
-from asyncobj._host.connect.addresses import Card
+from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._protocol.effects import Turns
 from asyncobj._runtime.process import shared
-from asyncobj._runtime.workers import Lane
+from asyncobj._runtime.workers import SerialQueue
 
 T = TypeVar("T")
 
-_PATIENCE = 1.0  # How long a store call that is under way is waited for at a time.
+_STORE_WAIT = 1.0  # How long a store call that is under way is waited for at a time.
 _CONNECT_TIMEOUT = 5.0
 
 
-class _StoreLane(Lane):
+class _StoreQueue(SerialQueue):
     pass
 
 
@@ -44,23 +44,23 @@ class Directory:
         self._has_turns = False
         self._in_use = threading.Lock()
 
-    def publish(self, card: Card) -> None:
-        text = card.encode()
-        self._has_turns = bool(card.turns)
+    def publish(self, endpoint: Endpoint) -> None:
+        text = endpoint.encode()
+        self._has_turns = bool(endpoint.turns)
         self._submit(lambda: self._replace(text))
 
-    async def read(self, ranks: Sequence[int]) -> dict[int, Card]:
-        """Return the cards that exist. There are none if the store has failed."""
+    async def read(self, ranks: Sequence[int]) -> dict[int, Endpoint]:
+        """Return the endpoints that exist. There are none if the store has failed."""
         return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
 
     async def turns(self, attempt: str) -> Mapping[int, Turns] | None:
-        cards = await self.read(range(self._size))
+        endpoints = await self.read(range(self._size))
         if self.error:
             return None
         return {
-            rank: {int(channel): turn for channel, turn in card.turns.items()}
-            for rank, card in cards.items()
-            if card.attempt == attempt
+            rank: {int(channel): turn for channel, turn in endpoint.turns.items()}
+            for rank, endpoint in endpoints.items()
+            if endpoint.attempt == attempt
         }
 
     def close(self, store_lives_on: bool) -> None:
@@ -68,13 +68,13 @@ class Directory:
         # prints a stack trace when a store is gone, as rank 0's often is by the end of a job.
         agent_has_store = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if self._has_turns and (store_lives_on or agent_has_store):
-            concurrent.futures.wait([self._submit(lambda: self._replace(b""))], _PATIENCE)
+            concurrent.futures.wait([self._submit(lambda: self._replace(b""))], _STORE_WAIT)
         self.let_go()
 
     def let_go(self) -> None:
         """Drop the store on this thread, so that its file or port is free for the next group."""
         self.error = self.error or "its group has been destroyed"
-        if self._in_use.acquire(timeout=_PATIENCE):
+        if self._in_use.acquire(timeout=_STORE_WAIT):
             self._in_use.release()
         self.store = self._client = None
 
@@ -87,7 +87,7 @@ class Directory:
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     result.set_result(value)
 
-        shared(_StoreLane).submit(run)
+        shared(_StoreQueue).submit(run)
         return result
 
     def _attempt(self, job: Callable[[], T]) -> T | None:
@@ -101,22 +101,22 @@ class Directory:
             return None
 
     def _replace(self, text: bytes) -> None:
-        # This rank's next group may use the same key, and its card must not be overwritten.
+        # This rank's next group may use the same key, and its endpoint must not be overwritten.
         key = _key(self._rank)
         if not self._published or self._get([key]).get(key) == self._published:
             self._client.set(key, text)
             self._published = text
 
-    def _read(self, ranks: Sequence[int]) -> dict[int, Card]:
-        texts, cards = self._get([_key(rank) for rank in ranks]), {}
+    def _read(self, ranks: Sequence[int]) -> dict[int, Endpoint]:
+        texts, endpoints = self._get([_key(rank) for rank in ranks]), {}
         for rank in ranks:
             self.garbled.pop(rank, None)
             try:
                 if text := texts.get(_key(rank)):
-                    cards[rank] = Card.decode(text)
+                    endpoints[rank] = Endpoint.decode(text)
             except (ValueError, TypeError, AttributeError):
                 self.garbled[rank] = f"the store's key {_key(rank)} is garbled: {text!r:.60}"
-        return cards
+        return endpoints
 
     def _get(self, keys: list[str]) -> dict[str, bytes]:
         if not self._client.check(keys):
@@ -132,7 +132,7 @@ def _own_client(store: Any) -> object:
     # If the server goes, cloning keeps trying for the whole of the store's timeout and cannot be
     # stopped. So it has a thread of its own, which is left behind when the server stops answering.
     client = None
-    while client is None or not concurrent.futures.wait([client], _PATIENCE).done:
+    while client is None or not concurrent.futures.wait([client], _STORE_WAIT).done:
         socket.create_connection((server.host, server.port), _CONNECT_TIMEOUT).close()
         client = client or _start_cloning(store)
     return client.result()

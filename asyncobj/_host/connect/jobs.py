@@ -16,7 +16,7 @@ from asyncobj._runtime.process import shared
 class Job:
     def __init__(self, world: dist.ProcessGroup | None) -> None:
         self.token = os.urandom(16).hex()
-        self.cards: dict[int, bytes] = {}  # By global rank.
+        self.endpoints: dict[int, bytes] = {}  # By global rank.
         self.deaths: dict[int, Loss] = {}  # By global rank.
         self.world = None if world is None else weakref.ref(world)
 

@@ -1,8 +1,8 @@
 """The process's listening sockets, which all its groups share, and the hello that opens a link.
 
-A nonce has three parts: the listener's token, the group's address, and which life of that group's
-session this is. The first two keep strangers out. A dialler that has worked the address out for
-itself, without the store, gives ANY_LIFE for the third.
+A nonce has three parts: the listener's token, the group's address, and a generation, which is new
+each time that the group connects. The first two keep strangers out. A dialler that has worked the
+address out for itself, without the store, gives ANY_GENERATION for the third.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from asyncobj._protocol.requests import digest
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 
-ANY_LIFE = "*" * 8
+ANY_GENERATION = "*" * 8
 NO_SUCH_GROUP = "0" * 32  # The answer's nonce when the listener is right but the group is not open.
 
 _TOKEN_LENGTH = 12
@@ -53,13 +53,13 @@ async def read_hello(sock: socket.socket) -> Hello | None:
     return Hello(version, rank, nonce.decode("latin-1"), quoted.decode("latin-1"), is_replaced)
 
 
-def make_nonce(like: str, world_token: str, group_name: str, life: str) -> str:
+def make_nonce(like: str, world_token: str, group_name: str, generation: str) -> str:
     """Return a group's nonce at the listener whose token begins `like`."""
-    return like[:_TOKEN_LENGTH] + f"{digest(world_token, group_name):016x}"[-12:] + life
+    return like[:_TOKEN_LENGTH] + f"{digest(world_token, group_name):016x}"[-12:] + generation
 
 
 def names(quoted: str, nonce: str) -> bool:
-    return quoted in (nonce, nonce[: -len(ANY_LIFE)] + ANY_LIFE)
+    return quoted in (nonce, nonce[: -len(ANY_GENERATION)] + ANY_GENERATION)
 
 
 class _Listeners:

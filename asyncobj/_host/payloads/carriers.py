@@ -9,20 +9,20 @@ from asyncobj._codec import memory
 from asyncobj._compat import system
 from asyncobj._host.link import Link
 from asyncobj._host.payloads import shared_files
-from asyncobj._host.payloads.payload import Payload
+from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._protocol import wire
 from asyncobj._protocol.link_frames import Piece
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
-from asyncobj._runtime.workers import Lane
+from asyncobj._runtime.workers import SerialQueue
 
-Done = Callable[[bool], None]  # Says whether a piece has come whole.
+OnPiece = Callable[[bool], None]  # Says whether a piece has come whole.
 
 _FILE_PIECE = 2**21
 
 
-class Way(enum.IntEnum):
+class CarrierKind(enum.IntEnum):
     LINK = 1
     FILE = 2
     GLOO = 3
@@ -35,14 +35,14 @@ class Carrier(abc.ABC):
         self.link = link
 
     @abc.abstractmethod
-    def piece_bytes(self, payload: Payload) -> int: ...
+    def piece_bytes(self, payload: HostPayload) -> int: ...
 
     @abc.abstractmethod
-    def send(self, piece: Piece, payload: Payload, failed: Callable[[], None]) -> None:
+    def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
         """Announce a piece on the link and move it, or else call `failed`."""
 
     @abc.abstractmethod
-    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: Done) -> None:
+    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:
         """Move an announced piece into `targets`. With None, drop it and do not call `done`."""
 
     def answered(self, transfer: int, start: int) -> None:  # noqa: B027
@@ -55,13 +55,13 @@ class Carrier(abc.ABC):
 class LinkCarrier(Carrier):
     """Puts the bytes in the frame. This suits small payloads, and it always works."""
 
-    def piece_bytes(self, payload: Payload) -> int:
+    def piece_bytes(self, payload: HostPayload) -> int:
         return 2**18
 
-    def send(self, piece: Piece, payload: Payload, failed: Callable[[], None]) -> None:
+    def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
         self.link.send(piece._replace(data=b"".join(payload.slice(piece.start, piece.stop))))
 
-    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: Done) -> None:
+    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:
         if targets is not None:
             memory.copy_all(targets, [memoryview(piece.data)])
             done(len(piece.data) == piece.stop - piece.start)
@@ -72,14 +72,14 @@ class FileCarrier(Carrier):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._writing = Lane()
-        self._reading = Lane()
+        self._writing = SerialQueue()
+        self._reading = SerialQueue()
         self._borrowed: dict[tuple[int, int], SharedFile] = {}
 
-    def piece_bytes(self, payload: Payload) -> int:
+    def piece_bytes(self, payload: HostPayload) -> int:
         return payload.nbytes if payload.file else _FILE_PIECE
 
-    def send(self, piece: Piece, payload: Payload, failed: Callable[[], None]) -> None:
+    def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
         if payload.file:
             data = wire.pack_numbers([piece.start])
             return self.link.send(piece._replace(data=data), file=payload.file)
@@ -97,7 +97,7 @@ class FileCarrier(Carrier):
 
         self._writing.submit(write)
 
-    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: Done) -> None:
+    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:
         file, (offset,) = self.link.files.popleft(), wire.parse_numbers(piece.data)
 
         def read() -> bool:

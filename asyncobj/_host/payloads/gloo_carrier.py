@@ -2,7 +2,7 @@
 
 A peer's death wakes every Gloo wait except one whose message has begun to arrive. So nothing here
 waits for a piece that may be unfinished. The receiver posts a receive for the piece and one for a
-tiny trailer, and says Go. The sender posts both sends. The receiver waits for the trailer, after
+tiny trailer, and says Ready. The sender posts both sends. The receiver waits for the trailer, after
 which the piece has come, and its answer tells the sender the same.
 """
 
@@ -20,13 +20,13 @@ from asyncobj._codec import memory
 from asyncobj._compat import devices, torch_private
 from asyncobj._compat.torch_private import Backend
 from asyncobj._host.link import SocketLink
-from asyncobj._host.payloads.carriers import Carrier, Done
-from asyncobj._host.payloads.payload import Payload
-from asyncobj._protocol.link_frames import GlooKey, Go, Piece
+from asyncobj._host.payloads.carriers import Carrier, OnPiece
+from asyncobj._host.payloads.payload import HostPayload
+from asyncobj._protocol.link_frames import GlooKey, Piece, Ready
 from asyncobj._runtime import gloo
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import logger, shared
-from asyncobj._runtime.workers import Lane
+from asyncobj._runtime.workers import SerialQueue
 
 _CONNECT_TIMEOUT = 10.0
 _PIECE_TAG, _TRAILER_TAG = 1, 2
@@ -66,7 +66,7 @@ class _LinkStore(dist.Store):
 
 
 class GlooCarrier(Carrier):
-    """One lane connects and posts, and never waits for the peer after that. The other waits."""
+    """One queue connects and posts, and never waits for the peer after that. The other waits."""
 
     def __init__(self, link: SocketLink, is_lower_rank: bool) -> None:
         super().__init__(link)
@@ -74,27 +74,27 @@ class GlooCarrier(Carrier):
         self._store = _LinkStore(self._send_frame)
         self._device: object = None
         self._backend: Backend | None = None
-        self._posting = Lane()
-        self._waiting = Lane()
+        self._posting = SerialQueue()
+        self._waiting = SerialQueue()
         self._unsent: dict[tuple[int, int], list[memoryview]] = {}
-        self._sends: dict[tuple[int, int], list[dist.Work]] = {}  # The posting lane's own.
+        self._sends: dict[tuple[int, int], list[dist.Work]] = {}  # The posting queue's own.
         self._posting.submit(partial(self._connect, link.sock.getsockname()[0]))
 
-    def piece_bytes(self, payload: Payload) -> int:
+    def piece_bytes(self, payload: HostPayload) -> int:
         return 2**20
 
-    def on_frame(self, frame: GlooKey | Go) -> None:
+    def on_frame(self, frame: GlooKey | Ready) -> None:
         if isinstance(frame, GlooKey):
             self._store.incoming.put(frame)
         else:
             key = frame.transfer, frame.start
             self._posting.submit(partial(self._post_sends, key, self._unsent.pop(key)))
 
-    def send(self, piece: Piece, payload: Payload, failed: Callable[[], None]) -> None:
+    def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
         self._unsent[piece.transfer, piece.start] = payload.slice(piece.start, piece.stop)
         self.link.send(piece)
 
-    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: Done) -> None:
+    def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:
         if targets is not None:
             self._posting.submit(partial(self._post_receives, piece, targets, done))
 
@@ -107,7 +107,7 @@ class GlooCarrier(Carrier):
         self._store.incoming.put(GlooKey(0, b""))
         self._posting.submit(self._disconnect)
 
-    def _send_frame(self, frame: GlooKey | Go) -> None:
+    def _send_frame(self, frame: GlooKey | Ready) -> None:
         shared(IoThread).post(partial(self.link.send, frame))
 
     def _connect(self, host: str) -> None:
@@ -147,13 +147,13 @@ class GlooCarrier(Carrier):
             for work in reversed(self._sends.pop(key, [])):
                 work.wait(datetime.timedelta(seconds=_CONNECT_TIMEOUT))
 
-    def _post_receives(self, piece: Piece, targets: Sequence[memoryview], done: Done) -> None:
+    def _post_receives(self, piece: Piece, targets: Sequence[memoryview], done: OnPiece) -> None:
         try:
             buffer = targets[0] if len(targets) == 1 else memory.allocate(piece.stop - piece.start)
             works = self._post("recv", buffer)
         except (RuntimeError, MemoryError):
             return shared(IoThread).post(partial(done, False))
-        self._send_frame(Go(piece.transfer, piece.start))
+        self._send_frame(Ready(piece.transfer, piece.start))
         backend = self._backend
 
         def wait(_: object = backend) -> None:

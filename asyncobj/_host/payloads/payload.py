@@ -16,7 +16,7 @@ from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._protocol.requests import Failure
 
 
-class Payload:
+class HostPayload:
     """Once it has been submitted, it belongs to the I/O thread.
 
     Its first `filled` bytes may be read, so a rank can pass on the start before the end has come.
@@ -57,30 +57,30 @@ class Payload:
         self._starts = list(itertools.accumulate(map(len, views), initial=0))
 
 
-def to_receive(sizes: Sequence[int], blob_count: int) -> Payload:
+def to_receive(sizes: Sequence[int], blob_count: int) -> HostPayload:
     views = [
         memory.allocate_bytes(size) if 0 < position <= blob_count else memory.allocate(size)
         for position, size in enumerate(sizes)
     ]
-    payload = Payload(sizes, views)
+    payload = HostPayload(sizes, views)
     payload.filled, payload.blob_count = 0, blob_count
     return payload
 
 
-def from_host(capture: Capture, copy: bool) -> Payload:
+def from_host(capture: Capture, copy: bool) -> HostPayload:
     """Return the payload of an object that has no accelerator memory."""
     fixed = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)]
     lent = [segment for segment in capture.segments if isinstance(segment, memoryview)]
     suits_a_file = (copy or not lent) and capture.nbytes >= shared_files.MIN_BYTES
     if suits_a_file and (file := shared_files.write(fixed + lent)):
-        payload = Payload(capture.sizes, [], file)
+        payload = HostPayload(capture.sizes, [], file)
     else:
-        payload = Payload(capture.sizes, fixed + ([memory.snapshot(*lent)] if copy else lent))
+        payload = HostPayload(capture.sizes, fixed + ([memory.snapshot(*lent)] if copy else lent))
     payload.blob_count = len(capture.blobs)
     return payload
 
 
-def from_accelerator(capture: Capture, copy: bool) -> tuple[Payload, devices.Readiness]:
+def from_accelerator(capture: Capture, copy: bool) -> tuple[HostPayload, devices.Readiness]:
     """Queue copies to the host behind the work on the caller's streams, and do not wait."""
     tensors = [segment for segment in capture.segments if isinstance(segment, torch.Tensor)]
     nbytes = sum(map(len, tensors))
@@ -92,6 +92,6 @@ def from_accelerator(capture: Capture, copy: bool) -> tuple[Payload, devices.Rea
         else:
             target = pinned[at : (at := at + len(segment))].copy_(segment, non_blocking=True)
             views.append(memory.window(target.data_ptr(), len(target), pinned))
-    payload = Payload(capture.sizes, views)
+    payload = HostPayload(capture.sizes, views)
     payload.filled, payload.is_staged, payload.blob_count = 0, True, len(capture.blobs)
     return payload, devices.mark({tensor.device for tensor in tensors})

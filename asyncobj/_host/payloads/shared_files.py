@@ -31,7 +31,7 @@ class SharedFile:
         self.close.atexit = False
 
 
-class _Pool:
+class _Files:
     def __init__(self) -> None:
         self.made: weakref.WeakSet[SharedFile] = weakref.WeakSet()
         self.free: defaultdict[int, deque[SharedFile]] = defaultdict(deque)
@@ -44,7 +44,7 @@ class _Pool:
 
 def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> SharedFile | None:
     """Return a file that begins with these bytes, or None if none can be had."""
-    pool, nbytes = shared(_Pool), sum(map(len, views))
+    pool, nbytes = shared(_Files), sum(map(len, views))
     size_class = nbytes.bit_length()
     try:
         try:
@@ -65,14 +65,14 @@ def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> Shared
 
 def recycle(file: SharedFile) -> None:
     """Keep a file that no rank will read again. This is for the I/O thread."""
-    pool = shared(_Pool)
+    pool = shared(_Files)
     pool.free[file.size_class].append(file)
     if pool.expiry is None:
         pool.expiry = asyncio.get_running_loop().call_later(_KEEP_FOR, free_all)
 
 
 def free_all() -> None:
-    pool = shared(_Pool)
+    pool = shared(_Files)
     pool.free.clear()
     if pool.expiry:
         pool.expiry.cancel()

@@ -13,83 +13,86 @@ from typing import Protocol
 
 from asyncobj._host.link import Link
 from asyncobj._host.payloads import payload as payloads
-from asyncobj._host.payloads.carriers import Carrier, Way
-from asyncobj._host.payloads.payload import Payload
+from asyncobj._host.payloads.carriers import Carrier, CarrierKind
+from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._protocol import agreement, wire
-from asyncobj._protocol.frames import Parcel, decode_text, encode_text
-from asyncobj._protocol.link_frames import Answer, Manifest, Piece, Withheld
+from asyncobj._protocol.frames import AddressedPayload, decode_text, encode_text
+from asyncobj._protocol.link_frames import Abort, Answer, Manifest, Piece
 from asyncobj._protocol.requests import Content, Failure, Refusal
 
 _WINDOW = 8  # The pieces in flight, which must cover the round trip of an answer.
 
 
-class Verdict(enum.IntEnum):
+class PieceStatus(enum.IntEnum):
     TAKEN = 1
     UNWANTED = 2
     FAILED = 3
 
 
-class Owner(Protocol):
+class TransferOwner(Protocol):
     link: Link
-    is_sealed: bool
+    is_encrypted: bool
 
-    def carrier(self, way: Way) -> Carrier: ...
+    def carrier(self, kind: CarrierKind) -> Carrier: ...
 
-    def choose_way(self, payload: Payload) -> Way: ...
+    def choose_carrier(self, payload: HostPayload) -> CarrierKind: ...
 
-    def way_failed(self, way: Way) -> None: ...
+    def carrier_failed(self, kind: CarrierKind) -> None: ...
 
     def admit(self, manifest: Manifest) -> float | None: ...
 
-    def arriving(self, parcel: Parcel) -> None: ...
+    def arriving(self, addressed: AddressedPayload) -> None: ...
 
-    def landed(self, parcel: Parcel, content: Content) -> None: ...
+    def received(self, addressed: AddressedPayload, content: Content) -> None: ...
 
 
 class _Outbound:
-    def __init__(self, payload: Payload, way: Way, done: Callable[[], object]) -> None:
+    def __init__(self, payload: HostPayload, kind: CarrierKind, done: Callable[[], object]) -> None:
         self.payload = payload
-        self.way = way
+        self.kind = kind
         self.done = done
         self.offered = 0  # The bytes handed to the carrier.
         self.taken = 0
         self.in_flight = 0
-        self.verdict = Verdict.TAKEN  # Any other stops new pieces until those in flight are back.
+        # Any other status stops new pieces until those in flight have been answered.
+        self.status = PieceStatus.TAKEN
 
 
 class Sender:
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: TransferOwner) -> None:
         self._owner = owner
         self._numbers = itertools.count()
         self._transfers: dict[int, _Outbound] = {}
         self._in_flight = 0
 
-    def send(self, parcel: Parcel, done: Callable[[], object]) -> None:
+    def send(self, addressed: AddressedPayload, done: Callable[[], object]) -> None:
         """Call `done` once the peer has the payload, or has no use for it."""
-        payload, number = parcel.payload, next(self._numbers)
-        assert isinstance(payload, Payload)
+        payload, number = addressed.payload, next(self._numbers)
+        assert isinstance(payload, HostPayload)
         sizes = wire.pack_numbers(payload.sizes)
         self._owner.link.send(
-            Manifest(number, parcel.channel, parcel.turn, parcel.src, payload.blob_count, sizes)
+            Manifest(
+                number, addressed.channel, addressed.turn, addressed.src, payload.blob_count, sizes
+            )
         )
-        self._transfers[number] = _Outbound(payload, self._owner.choose_way(payload), done)
+        self._transfers[number] = _Outbound(payload, self._owner.choose_carrier(payload), done)
         payload.watchers.add(self._pump)
         self._pump()
 
     def on_answer(self, answer: Answer) -> None:
         if not (transfer := self._transfers.get(answer.transfer)):
             return  # The link has been lost.
-        self._owner.carrier(transfer.way).answered(answer.transfer, answer.start)
+        self._owner.carrier(transfer.kind).answered(answer.transfer, answer.start)
         self._in_flight -= 1
         transfer.in_flight -= 1
-        if answer.verdict == Verdict.TAKEN:
+        if answer.status == PieceStatus.TAKEN:
             transfer.taken = answer.stop
         else:
-            transfer.verdict = Verdict(answer.verdict)
-        if not transfer.in_flight and transfer.verdict is Verdict.FAILED:
-            self._owner.way_failed(transfer.way)
-            transfer.way = self._owner.choose_way(transfer.payload)
-            transfer.offered, transfer.verdict = transfer.taken, Verdict.TAKEN
+            transfer.status = PieceStatus(answer.status)
+        if not transfer.in_flight and transfer.status is PieceStatus.FAILED:
+            self._owner.carrier_failed(transfer.kind)
+            transfer.kind = self._owner.choose_carrier(transfer.payload)
+            transfer.offered, transfer.status = transfer.taken, PieceStatus.TAKEN
         self._pump()
 
     def close(self) -> None:
@@ -99,63 +102,63 @@ class Sender:
     def _pump(self) -> None:
         for number, transfer in list(self._transfers.items()):
             payload = transfer.payload
-            if transfer.verdict is Verdict.TAKEN and not payload.failure:
+            if transfer.status is PieceStatus.TAKEN and not payload.failure:
                 while self._in_flight < _WINDOW and transfer.offered < payload.filled:
                     self._send_piece(number, transfer)
-            is_over = transfer.taken == payload.nbytes or transfer.verdict is Verdict.UNWANTED
+            is_over = transfer.taken == payload.nbytes or transfer.status is PieceStatus.UNWANTED
             if not transfer.in_flight and (is_over or payload.failure):
                 if payload.failure and not is_over:
-                    self._withhold(number, payload.failure)
+                    self._abort(number, payload.failure)
                 del self._transfers[number]
                 payload.watchers.discard(self._pump)
                 transfer.done()
 
     def _send_piece(self, number: int, transfer: _Outbound) -> None:
-        carrier, start = self._owner.carrier(transfer.way), transfer.offered
+        carrier, start = self._owner.carrier(transfer.kind), transfer.offered
         stop = min(start + carrier.piece_bytes(transfer.payload), transfer.payload.filled)
         transfer.offered = stop
         transfer.in_flight += 1
         self._in_flight += 1
-        failed = partial(self.on_answer, Answer(number, start, stop, Verdict.FAILED))
-        carrier.send(Piece(number, start, stop, transfer.way), transfer.payload, failed)
+        failed = partial(self.on_answer, Answer(number, start, stop, PieceStatus.FAILED))
+        carrier.send(Piece(number, start, stop, transfer.kind), transfer.payload, failed)
 
-    def _withhold(self, number: int, failure: Failure) -> None:
-        text = "see that rank's own error" if self._owner.is_sealed else failure.text
-        self._owner.link.send(Withheld(number, failure.rank, encode_text(text)))
+    def _abort(self, number: int, failure: Failure) -> None:
+        text = "see that rank's own error" if self._owner.is_encrypted else failure.text
+        self._owner.link.send(Abort(number, failure.rank, encode_text(text)))
 
 
 class Receiver:
-    def __init__(self, owner: Owner, rank: int) -> None:
+    def __init__(self, owner: TransferOwner, rank: int) -> None:
         self._owner = owner
         self._rank = rank
-        self._transfers: dict[int, tuple[Parcel, Payload]] = {}
+        self._transfers: dict[int, tuple[AddressedPayload, HostPayload]] = {}
 
     def on_manifest(self, manifest: Manifest) -> None:
         if (max_bytes := self._owner.admit(manifest)) is None:
             return
         sizes = wire.parse_numbers(manifest.data)
         refusal = agreement.check_size(sum(sizes), max_bytes)
-        payload = Payload(sizes, [])
+        payload = HostPayload(sizes, [])
         try:
             payload = payload if refusal else payloads.to_receive(sizes, manifest.blob_count)
         except MemoryError:
             refusal = Refusal(sum(sizes), out_of_memory=True)
-        parcel = Parcel(manifest.channel, manifest.turn, manifest.src, payload)
+        addressed = AddressedPayload(manifest.channel, manifest.turn, manifest.src, payload)
         if refusal:
             # The ranks to which this one was to pass it on must hear why it will not come.
             text = agreement.explain_refusal(manifest.src, refusal, max_bytes)
             payload.fill(0, Failure(self._rank, text))
         else:
-            self._transfers[manifest.transfer] = parcel, payload
-        self._owner.arriving(parcel)
+            self._transfers[manifest.transfer] = addressed, payload
+        self._owner.arriving(addressed)
         if refusal:
-            self._owner.landed(parcel, refusal)
+            self._owner.received(addressed, refusal)
 
     def on_piece(self, piece: Piece) -> None:
-        carrier = self._owner.carrier(Way(piece.carrier))
+        carrier = self._owner.carrier(CarrierKind(piece.carrier))
         if piece.transfer not in self._transfers:
             carrier.receive(piece, None, lambda _: None)
-            return self._answer(piece, Verdict.UNWANTED)
+            return self._answer(piece, PieceStatus.UNWANTED)
         _, payload = self._transfers[piece.transfer]
         if not 0 <= piece.start < piece.stop <= payload.nbytes:
             raise wire.WireError("a piece ran past its payload")
@@ -163,12 +166,12 @@ class Receiver:
             piece, payload.slice(piece.start, piece.stop), partial(self._on_read, piece)
         )
 
-    def on_withheld(self, frame: Withheld) -> None:
+    def on_abort(self, frame: Abort) -> None:
         if frame.transfer in self._transfers:
-            parcel, payload = self._transfers.pop(frame.transfer)
+            addressed, payload = self._transfers.pop(frame.transfer)
             failure = Failure(frame.rank, decode_text(frame.data))
             payload.fill(payload.filled, failure)
-            self._owner.landed(parcel, failure)
+            self._owner.received(addressed, failure)
 
     def close(self, failure: Failure) -> None:
         while self._transfers:
@@ -178,14 +181,14 @@ class Receiver:
     def _on_read(self, piece: Piece, is_whole: bool) -> None:
         if piece.transfer not in self._transfers:
             return  # The link has been lost.
-        parcel, payload = self._transfers[piece.transfer]
+        addressed, payload = self._transfers[piece.transfer]
         if not is_whole or piece.start != payload.filled:
-            return self._answer(piece, Verdict.FAILED)
-        self._answer(piece, Verdict.TAKEN)
+            return self._answer(piece, PieceStatus.FAILED)
+        self._answer(piece, PieceStatus.TAKEN)
         payload.fill(piece.stop)
         if payload.filled == payload.nbytes:
             del self._transfers[piece.transfer]
-            self._owner.landed(parcel, payload)
+            self._owner.received(addressed, payload)
 
-    def _answer(self, piece: Piece, verdict: Verdict) -> None:
-        self._owner.link.send(Answer(piece.transfer, piece.start, piece.stop, verdict))
+    def _answer(self, piece: Piece, status: PieceStatus) -> None:
+        self._owner.link.send(Answer(piece.transfer, piece.start, piece.stop, status))

@@ -1,4 +1,4 @@
-"""Random deals, in which ranks draw at their own pace, leave early, stop the rest, exit and die."""
+"""Random shares, in which ranks ask at their own pace, leave early, stop the rest, exit and die."""
 
 import math
 import random
@@ -7,12 +7,12 @@ from functools import partial
 from asyncobj import PeerLostError
 from asyncobj._protocol import operations
 from asyncobj._protocol.agreement import Cause
-from asyncobj._protocol.requests import NO_INDEX, Collective, Context, Draw, Intent
+from asyncobj._protocol.requests import NO_INDEX, Collective, Context, IndexRequest, Intent
 from tests.simulated.seeds import for_each_seed, random_machines
 from tests.support.simulator import Call, Simulation
 
 
-class Deal:
+class Sharing:
     def __init__(self, seed):
         size = seed % 7 + 1
         self.sim = sim = Simulation(random_machines(random.Random(seed), size), seed)
@@ -56,9 +56,9 @@ class Deal:
         else:
             self.drawn[rank] += [call.outcome] if isinstance(call.outcome, int) else []
             (intent,) = self.random.choices(list(Intent), [30, 4, 0.3])
-            return self._make(rank, Call(rank, Draw(intent), context=context), context)
+            return self._make(rank, Call(rank, IndexRequest(intent), context=context), context)
         rank.leave(Cause.EXITED)
 
 
 def test_each_index_goes_to_exactly_one_rank():
-    for_each_seed(lambda seed: Deal(seed).run())
+    for_each_seed(lambda seed: Sharing(seed).run())

@@ -13,7 +13,7 @@ from asyncobj._protocol.topology import Layout
 from asyncobj._runtime.gloo import PAYLOAD_TAG
 
 
-class Wires(abc.ABC):
+class Comm(abc.ABC):
     def __init__(
         self, group: dist.ProcessGroup, device: torch.device, accelerator_serves: bool
     ) -> None:
@@ -42,7 +42,7 @@ class Wires(abc.ABC):
         """Launch the payloads. `outgoing` is by destination."""
 
 
-class CollectiveWires(Wires):
+class CollectiveComm(Comm):
     """Works on every backend, but only from the calling thread."""
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
@@ -80,7 +80,7 @@ class CollectiveWires(Wires):
         ]
 
 
-class TaggedWires(Wires):
+class TaggedComm(Comm):
     """Works on Gloo from any thread. One tag serves all calls, since ranks take them in turn."""
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
