@@ -32,7 +32,7 @@ class HostPayload:
         self.blob_count = 0  # How many segments after the first are `bytes` objects.
         self.is_staged = False
         self.failure: Failure | None = None  # Why the rest will never come.
-        self.watchers: set[Callable[[], None]] = set()
+        self.watchers: dict[object, Callable[[], None]] = {}
         self._use(views)
 
     def segments(self) -> list[Segment]:
@@ -49,7 +49,7 @@ class HostPayload:
 
     def fill(self, filled: int, failure: Failure | None = None) -> None:
         self.filled, self.failure, self.is_staged = filled, failure, False
-        for watcher in list(self.watchers):
+        for watcher in list(self.watchers.values()):
             watcher()
 
     def _use(self, views: Sequence[memoryview]) -> None:

@@ -7,6 +7,7 @@ byte that was taken and uses another.
 
 import enum
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -57,12 +58,18 @@ class _Outbound:
         # Any other status stops new pieces until those in flight have been answered.
         self.status = PieceStatus.TAKEN
 
+    def can_send(self) -> bool:
+        has_bytes = self.offered < self.payload.filled and not self.payload.failure
+        return has_bytes and self.status is PieceStatus.TAKEN
+
 
 class Sender:
     def __init__(self, owner: TransferOwner) -> None:
         self._owner = owner
         self._numbers = itertools.count()
         self._transfers: dict[int, _Outbound] = {}
+        # The transfers that have bytes to send, and wait only for room in the window.
+        self._ready: OrderedDict[int, _Outbound] = OrderedDict()
         self._in_flight = 0
 
     def send(self, addressed: AddressedPayload, done: Callable[[], object]) -> None:
@@ -76,8 +83,8 @@ class Sender:
             )
         )
         self._transfers[number] = _Outbound(payload, self._owner.choose_carrier(payload), done)
-        payload.watchers.add(self._pump)
-        self._pump()
+        payload.watchers[self, number] = partial(self._advance, number)
+        self._advance(number)
 
     def on_answer(self, answer: Answer) -> None:
         if not (transfer := self._transfers.get(answer.transfer)):
@@ -93,25 +100,33 @@ class Sender:
             self._owner.carrier_failed(transfer.kind)
             transfer.kind = self._owner.choose_carrier(transfer.payload)
             transfer.offered, transfer.status = transfer.taken, PieceStatus.TAKEN
-        self._pump()
+        if answer.transfer in self._transfers:  # A failed carrier may have ended the link.
+            self._advance(answer.transfer)
 
     def close(self) -> None:
+        self._ready.clear()
         while self._transfers:
-            self._transfers.popitem()[1].payload.watchers.discard(self._pump)
+            number, transfer = self._transfers.popitem()
+            del transfer.payload.watchers[self, number]
 
-    def _pump(self) -> None:
-        for number, transfer in list(self._transfers.items()):
-            payload = transfer.payload
-            if transfer.status is PieceStatus.TAKEN and not payload.failure:
-                while self._in_flight < _WINDOW and transfer.offered < payload.filled:
-                    self._send_piece(number, transfer)
-            is_over = transfer.taken == payload.nbytes or transfer.status is PieceStatus.UNWANTED
-            if not transfer.in_flight and (is_over or payload.failure):
-                if payload.failure and not is_over:
-                    self._abort(number, payload.failure)
-                del self._transfers[number]
-                payload.watchers.discard(self._pump)
-                transfer.done()
+    def _advance(self, number: int) -> None:
+        """Go on after a change to one transfer."""
+        transfer = self._transfers[number]
+        payload = transfer.payload
+        is_over = transfer.taken == payload.nbytes or transfer.status is PieceStatus.UNWANTED
+        if not transfer.in_flight and (is_over or payload.failure):
+            if payload.failure and not is_over:
+                self._abort(number, payload.failure)
+            del self._transfers[number], payload.watchers[self, number]
+            transfer.done()
+        elif transfer.can_send():
+            self._ready[number] = transfer
+        while self._ready and self._in_flight < _WINDOW:
+            number, transfer = next(iter(self._ready.items()))
+            if transfer.can_send():
+                self._send_piece(number, transfer)
+            else:
+                del self._ready[number]
 
     def _send_piece(self, number: int, transfer: _Outbound) -> None:
         carrier, start = self._owner.carrier(transfer.kind), transfer.offered
