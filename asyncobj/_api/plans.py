@@ -83,7 +83,7 @@ def send_action(handle: Handle, session: Session, peer: object, tag: object) -> 
 
 
 def receive_action(handle: Handle, session: Session, peer: object, tag: object) -> Receive:
-    return Receive(frozenset([_peer(handle, session, peer, "source")]), _tag(handle, session, tag))
+    return Receive(_peer(handle, session, peer, "source"), _tag(handle, session, tag))
 
 
 def receive_any_action(handle: Handle, session: Session, tag: object) -> Receive:

@@ -11,7 +11,7 @@ from asyncobj._codec.dump import Capture
 from asyncobj._codec.load import Segment
 from asyncobj._compat.devices import Caller
 from asyncobj._errors import name_ranks
-from asyncobj._protocol.effects import Message
+from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import Context, Contribution, Payload, Received, Request
 from asyncobj._runtime.trace import Trace
 

@@ -7,5 +7,5 @@ has no tags and forbids launching from a second thread, so there the calling thr
 sizes and launches the payload itself.
 
 `chain` is what a collective decides between its steps, `comm` is how those steps are launched,
-`messages` has sends and receives, and `transport` puts each on the right thread.
+`messages` and `inbox` have sends and receives, and `transport` puts each on the right thread.
 """

@@ -18,7 +18,9 @@ from asyncobj._group import messages
 from asyncobj._group.chain import Chain, payload_device
 from asyncobj._group.comms import CollectiveComm, Comm, TaggedComm
 from asyncobj._group.header import Packed, objects_of
+from asyncobj._group.inbox import Inbox, source_of
 from asyncobj._protocol.agreement import Mismatch
+from asyncobj._protocol.matching import Message
 from asyncobj._protocol.operations import Receivers, Senders
 from asyncobj._protocol.requests import (
     EVERYONE,
@@ -31,6 +33,7 @@ from asyncobj._protocol.requests import (
 )
 from asyncobj._runtime import completion, gloo
 from asyncobj._runtime.failures import detach
+from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 from asyncobj._runtime.workers import SerialQueue
 
@@ -46,7 +49,7 @@ class _Backlog:
         self.collectives = SerialQueue()
         self.sends: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
         self.receives: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
-        self.inbox = messages.Inbox()
+        self.inbox = Inbox()
         self.spare_fetches: defaultdict[int, set[Work]] = defaultdict(set)
 
 
@@ -88,12 +91,16 @@ class _GroupTransport(Transport):
     def waiting_for(self, request: Request) -> set[int]:
         if isinstance(request.action, Send):
             return {request.action.peer}
-        return set(request.action.peers or ()) if isinstance(request.action, Receive) else set()
+        return {source_of(request)} if isinstance(request.action, Receive) else set()
 
     def begin_closing(self, linger: float, exits: bool) -> None:
         for work in list(self.pending.values()):
             if isinstance(work.request.action, Receive) and not work.is_finished:
                 self.withdraw(work)
+        self._backlog.inbox.close()
+
+    def wait_until_closed(self, store_lives_on: bool) -> None:
+        shared(IoThread).join(1)
 
     def _device_for(self, work: Work, capture: Capture) -> torch.device:
         return devices.CPU
@@ -171,8 +178,8 @@ class _GlooTransport(_GroupTransport):
 
         return _on_gloo(comm, send)
 
-    def _start_fetch(self, work: Work, comm: Comm, number: int) -> None:
-        src, inbox = messages.source_of(work), self._backlog.inbox
+    def _start_fetch(self, work: Work, comm: Comm, message: Message) -> None:
+        src, inbox = source_of(work.request), self._backlog.inbox
 
         def fetch() -> messages.Fetch:
             fetched = messages.fetch_message(comm, work, src)
@@ -182,7 +189,7 @@ class _GlooTransport(_GroupTransport):
             return fetched._replace(works=())
 
         serial_queue = self._backlog.receives[src]
-        serial_queue.submit(lambda: inbox.fetched(src, number, _on_gloo(comm, fetch)))
+        serial_queue.submit(lambda: inbox.fill(message, _on_gloo(comm, fetch)))
 
 
 def _on_gloo(comm: Comm, job: Callable[[], T]) -> T | Exception:
@@ -232,7 +239,7 @@ class _WaitingTransport(_GroupTransport):
             self._interrupted = str(work.request)
         elif work.launched == [_LAUNCHED]:
             work.launched.append(_WITHDRAWN)
-            self._backlog.spare_fetches[messages.source_of(work)].add(work)
+            self._backlog.spare_fetches[source_of(work.request)].add(work)
         super().withdraw(work)
 
     def _device_for(self, work: Work, capture: Capture) -> torch.device:
@@ -260,12 +267,12 @@ class _WaitingTransport(_GroupTransport):
                 self._receive(work, comm)
 
     def _receive(self, work: Work, comm: Comm) -> None:
-        src, inbox = messages.source_of(work), self._backlog.inbox
+        src, inbox = source_of(work.request), self._backlog.inbox
         if spares := self._backlog.spare_fetches[src]:
             spares.pop()  # A withdrawn receive has already asked for the next message.
         else:
             fetch = messages.fetch_message(comm, work, src)
-            done = partial(inbox.fetched, src, inbox.next_number(src))
+            done = partial(inbox.fill, inbox.expect(src))
             work.enter("payload")
             completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), comm)
         inbox.post(work, None)

@@ -208,10 +208,7 @@ class HostTransport(Transport):
             self._connector.dial(peer)
 
     def _apply(self) -> None:
-        pending = self.engine.effects
-        while pending:
-            batch = pending.copy()
-            pending.clear()
+        while batch := self.engine.take_effects():
             for effect in () if self._is_closing else batch:
                 self._carry_out(effect)
         # Calls end only after the writes, since a rank may exit the moment that its call has ended.

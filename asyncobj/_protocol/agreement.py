@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from asyncobj._errors import MismatchError, PeerLostError, RemoteError, name_ranks
+from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
     ANY_SIGNATURE,
     Collective,
     Content,
     Failure,
+    Received,
     Refusal,
     Request,
     describe_terms,
@@ -67,18 +69,18 @@ class Mismatch(NamedTuple):
         return MismatchError(text, ranks=self.ranks)
 
 
-def message_error(
-    request: Request, src: int, content: Content, weights_only: bool
-) -> Exception | None:
-    """Return why a receive cannot take this message, if it cannot."""
-    if error := content_error(request, {src: content}):
+def received(request: Request, message: Message) -> Received:
+    """Return what a receive gets from a message: its object by source, or else an error."""
+    assert message.content is not None
+    contents = {message.src: message.content}
+    if error := content_error(request, contents):
         return error
-    if weights_only == request.weights_only:
-        return None
+    if message.weights_only == request.weights_only:
+        return contents
     return MismatchError(
-        f"{request} has weights_only={request.weights_only}, but rank {src} sent with "
-        f"weights_only={weights_only}. Use the same on both sides.",
-        ranks=[src],
+        f"{request} has weights_only={request.weights_only}, but rank {message.src} sent with "
+        f"weights_only={message.weights_only}. Use the same on both sides.",
+        ranks=[message.src],
     )
 
 
@@ -86,6 +88,8 @@ def content_error(request: Request, contents: Mapping[int, Content]) -> Exceptio
     """Return the error that `contents` mean for a request: this rank's own, or else another's."""
     texts = {}
     for src, content in contents.items():
+        if isinstance(content, Exception):
+            return content
         if type(content) is Refusal:
             return refusal_error(request, src, content)
         if type(content) is Failure:

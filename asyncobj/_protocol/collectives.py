@@ -6,7 +6,6 @@ same tree, so on each rank a channel's calls finish their sizes in the order of 
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 
 from asyncobj._protocol import agreement, operations
 from asyncobj._protocol.agreement import Mismatch
@@ -96,10 +95,12 @@ class Collectives:
     ) -> None:
         """`introduction` is this rank's machine id followed by its address."""
         self.calls: dict[tuple[int, int], CollectiveState] = {}  # By channel and turn.
+        self.by_request: dict[Request, CollectiveState] = {}
         self.made: Counter[int] = Counter()
         self.layout: Layout | None = None
         # Until the join has shown where the ranks are, the tree treats them as one machine.
         self.tree = Layout([0] * size).tree(rank)
+        self._unfinished: Counter[int] = Counter()  # The number of calls, by channel.
         self._rank = rank
         self._introduction = introduction
         self._effects = effects
@@ -117,8 +118,9 @@ class Collectives:
             self._begin(self._join)
         self._begin(self._take_turn(request, action, contribution))
 
-    def users_calls(self) -> Iterator[CollectiveState]:
-        return (call for call in list(self.calls.values()) if call is not self._join)
+    def unfinished_turns(self) -> dict[int, int]:
+        """Return how many calls this rank has made on each channel where one is unfinished."""
+        return {c: self.made[c] for c in self._unfinished if c != _JOIN_CONTEXT.number}
 
     def waiting_for(self, call: CollectiveState) -> set[int]:
         return self._join.needs() if self._join and not self.layout else call.needs()
@@ -189,7 +191,9 @@ class Collectives:
     ) -> CollectiveState:
         key = channel, turn = request.context.number, self.made[request.context.number]
         call = self.calls[key] = CollectiveState(request, action, turn, self._early.pop(key, {}))
+        self.by_request[request] = call
         self.made[channel] += 1
+        self._unfinished[channel] += 1
         if action.opens:
             action.opens.number = digest(channel, turn)
         if isinstance(contribution, Failure):
@@ -236,7 +240,7 @@ class Collectives:
         if (payloads and payloads.unsent) or (call.channel, call.turn) not in self.calls:
             return
         if call.is_aborted:
-            del self.calls[call.channel, call.turn]
+            self._remove(call)
             self._effects.append(Release(call.request))
         elif call.has_sizes and not call.unsent_sizes and not (payloads and payloads.awaited):
             self._finish(call)
@@ -272,8 +276,8 @@ class Collectives:
         addresses = [data[MACHINE_ID_BYTES:] for data in introductions]
         self._effects.append(Joined(addresses))
         self._effects += map(Connect, self.tree.neighbours)
-        for call in self.users_calls():
-            if not call.is_aborted and (call.channel, call.turn) in self.calls:
+        for call in list(self.calls.values()):
+            if call is not self._join and not call.is_aborted and call.request in self.by_request:
                 self._begin(call)
 
     def _move_payloads(self, call: CollectiveState) -> None:
@@ -313,7 +317,7 @@ class Collectives:
         return bool(needed)
 
     def _finish(self, call: CollectiveState) -> None:
-        del self.calls[call.channel, call.turn]
+        self._remove(call)
         if call is self._join:
             call.parts = []
         elif call.round == 1:
@@ -332,9 +336,15 @@ class Collectives:
         # Payloads that are on their way still go out, and may be reading memory that was lent.
         is_held = bool(call.payloads and call.payloads.unsent)
         if not is_held:
-            del self.calls[call.channel, call.turn]
+            self._remove(call)
         if call is not self._join:
             self._effects.append(Finish(call.request, error, is_held))
+
+    def _remove(self, call: CollectiveState) -> None:
+        del self.calls[call.channel, call.turn], self.by_request[call.request]
+        self._unfinished[call.channel] -= 1
+        if not self._unfinished[call.channel]:
+            del self._unfinished[call.channel]
 
     def _later_calls(self, call: CollectiveState) -> list[CollectiveState]:
         return [c for c in self.calls.values() if c.channel == call.channel and c.turn > call.turn]

@@ -1,11 +1,13 @@
 """Deadlines and warnings about slow calls, with one timer for all and none when there are no calls.
 
-A rank knows only which neighbour it waits for, and that neighbour may itself be waiting. So a slow
-call announces itself in the group's store, and a rank that must name the late ones reads them all.
+A rank knows only which neighbour it waits for, and that neighbour may itself be waiting. So a rank
+with a slow collective publishes its turns in the group's store, and a rank that must name the late
+ones reads everyone's.
 """
 
+import heapq
+import itertools
 import math
-import weakref
 from collections.abc import Mapping
 
 from asyncobj._errors import DeadlineError, name_ranks
@@ -21,13 +23,12 @@ from asyncobj._protocol.effects import (
 )
 from asyncobj._protocol.frames import Kind
 from asyncobj._protocol.mailbox import Mailbox
-from asyncobj._protocol.outbox import Outbox
-from asyncobj._protocol.requests import Receive, Request, Send
+from asyncobj._protocol.requests import Collective, Receive, Request, Send
 
-ANNOUNCE_AFTER = 0.05
-EARLIEST_VERDICT = 0.2  # Ranks that came with this one need the time to announce themselves.
+PUBLISH_AFTER = 0.05
+MIN_COLLECTIVE_TIMEOUT = 0.2  # Ranks that came with this one need the time to publish their turns.
 WARN_AFTER = 60.0
-POLL_PATIENCE = 30.0  # How long a receive with timeout=0 waits for a message that it has found.
+FETCH_TIMEOUT = 30.0  # How long a receive with timeout=0 waits for a message that it has found.
 _TICK = 0.01  # Calls that expire this close together are handled together.
 
 
@@ -38,84 +39,79 @@ class Deadlines:
         size: int,
         effects: list[Effect],
         collectives: Collectives,
-        outbox: Outbox,
         mailbox: Mailbox,
     ) -> None:
         self._rank = rank
         self._size = size
         self._effects = effects
         self._collectives = collectives
-        self._outbox = outbox
         self._mailbox = mailbox
-        self._due = math.inf
-        self._announced: Turns = {}
-        self._expired: weakref.WeakSet[Request] = weakref.WeakSet()
-        self._warned: weakref.WeakSet[Request] = weakref.WeakSet()
-        self._surveying: set[CollectiveState] = set()
+        self._timer = math.inf
+        self._published: Turns = {}
+        self._watched: dict[Request, bool] = {}  # With whether it has had its warning.
+        # When to look at each request next. Entries of finished ones stay until they are half.
+        self._heap: list[tuple[float, int, Request]] = []
+        self._numbers = itertools.count()
+        self._to_report: dict[Request, bool] = {}  # With whether it has expired.
 
     def watch(self, request: Request) -> None:
-        self._wake_by(request.started + min(request.timeout, ANNOUNCE_AFTER))
+        # To wait without limit for a message is a server's normal state, and no stall.
+        if request.timeout != math.inf or isinstance(request.action, (Collective, Send)):
+            self._watched[request] = False
+            self._look_at(request, request.started + min(request.timeout, PUBLISH_AFTER))
+
+    def forget(self, request: Request) -> None:
+        self._watched.pop(request, None)
+        if len(self._heap) > 2 * len(self._watched):
+            self._heap = [entry for entry in self._heap if entry[2] in self._watched]
+            heapq.heapify(self._heap)
 
     def tick(self, now: float) -> None:
-        self._due = soonest = math.inf
-        self._announce()
-        for call in self._collectives.users_calls():
-            if not call.is_aborted:
-                limit = max(call.request.timeout, EARLIEST_VERDICT)
-                is_due, when = self._check(call.request, limit, now)
-                soonest = min(soonest, when)
-                if is_due:
-                    self._survey_for(call)
-        for request in self._outbox.requests():
-            soonest = min(soonest, self._check_message(request, request.timeout, now))
-        for request in self._mailbox.requests():
-            # To wait without limit for a message is a server's normal state, and no stall.
-            if request.timeout != math.inf and isinstance(request.action, Receive):
-                soonest = min(soonest, self._check_receive(request, request.action, now))
-        self._wake_by(max(soonest, now + _TICK))
+        while self._heap and self._heap[0][0] <= now:
+            if (request := heapq.heappop(self._heap)[2]) in self._watched:
+                self._check(request, now)
+        turns = self._collectives.unfinished_turns()
+        if turns and turns != self._published:
+            self._published = turns
+            self._effects.append(PublishTurns(turns))
+        self._timer = math.inf
+        if self._heap:
+            self._set_timer(max(self._heap[0][0], now + _TICK))
 
     def on_turns(self, made: Mapping[int, Turns] | None) -> None:
         """Report the slow collectives. `made` is None if the store could not be read."""
-        calls, self._surveying = self._surveying, set()
-        for call in calls:
-            if self._collectives.calls.get((call.channel, call.turn)) is call:
-                self._report(call.request, *self._blame(call, made), is_held=True)
+        requests, self._to_report = self._to_report, {}
+        for request, has_expired in requests.items():
+            if call := self._collectives.by_request.get(request):
+                self._report(request, has_expired, *self._blame(call, made))
 
-    def _check(self, request: Request, limit: float, now: float) -> tuple[bool, float]:
-        """Return whether there is something to report now, and when to look again."""
-        if request in self._expired:
-            return False, math.inf
-        deadline = request.started + limit
-        if now >= deadline:
-            self._expired.add(request)
-            return True, math.inf
-        if request in self._warned:
-            return False, deadline
-        if now >= request.started + WARN_AFTER:
-            self._warned.add(request)
-            return True, deadline
-        return False, min(deadline, request.started + WARN_AFTER)
+    def _check(self, request: Request, now: float) -> None:
+        if isinstance(request.action, Receive) and not self._mailbox.is_waiting(request):
+            return  # An earlier withdrawal has just let a message reach it.
+        deadline, warn_at = request.started + self._limit(request), request.started + WARN_AFTER
+        has_expired = now >= deadline
+        is_slow = now >= warn_at and not self._watched[request]
+        if not has_expired:
+            self._watched[request] |= is_slow
+            self._look_at(request, deadline if self._watched[request] else min(deadline, warn_at))
+        if not has_expired and not is_slow:
+            return
+        if isinstance(request.action, Collective):
+            if not self._to_report:
+                self._effects.append(ReadTurns())
+            self._to_report[request] = has_expired
+            return
+        ranks = peers_of(request, self._rank, self._size)
+        self._report(request, has_expired, ranks, name_ranks(ranks))
+        if has_expired and isinstance(request.action, Receive):
+            self._mailbox.withdraw(request, None)
 
-    def _check_receive(self, request: Request, action: Receive, now: float) -> float:
-        if not self._mailbox.is_waiting(request, action):
-            return math.inf  # An earlier withdrawal has just let a message reach it.
-        is_fetching = request.timeout == 0 and self._mailbox.is_matched(request, action)
-        when = self._check_message(request, POLL_PATIENCE if is_fetching else request.timeout, now)
-        if request in self._expired:
-            self._mailbox.withdraw(request, action, None)
-        return when
-
-    def _check_message(self, request: Request, limit: float, now: float) -> float:
-        is_due, when = self._check(request, limit, now)
-        if is_due:
-            ranks = peers_of(request, self._rank, self._size)
-            self._report(request, ranks, name_ranks(ranks), isinstance(request.action, Send))
-        return when
-
-    def _survey_for(self, call: CollectiveState) -> None:
-        if not self._surveying:
-            self._effects.append(ReadTurns())
-        self._surveying.add(call)
+    def _limit(self, request: Request) -> float:
+        action = request.action
+        if isinstance(action, Collective):
+            return max(request.timeout, MIN_COLLECTIVE_TIMEOUT)
+        is_poll = isinstance(action, Receive) and request.timeout == 0
+        return FETCH_TIMEOUT if is_poll and self._mailbox.is_matched(request) else request.timeout
 
     def _blame(
         self, call: CollectiveState, made: Mapping[int, Turns] | None
@@ -135,9 +131,10 @@ class Deadlines:
         silent = payloads.culprits() or self._collectives.waiting_for(call) or {self._rank}
         return silent, f"{name_ranks(silent)}, which had stopped answering or could not be reached"
 
-    def _report(self, request: Request, ranks: set[int], words: str, is_held: bool) -> None:
-        if request not in self._expired:
+    def _report(self, request: Request, has_expired: bool, ranks: set[int], words: str) -> None:
+        if not has_expired:
             return self._effects.append(Warn(f"{request} has waited {WARN_AFTER:g} s for {words}"))
+        is_held = not isinstance(request.action, Receive)
         fate = "The call keeps its turn" if is_held else "The receive is withdrawn"
         error = DeadlineError(
             f"{request} timed out after {request.timeout:g} s waiting for {words}. {fate} and the "
@@ -147,16 +144,14 @@ class Deadlines:
         )
         self._effects.append(Finish(request, error, is_held))
 
-    def _announce(self) -> None:
-        made = self._collectives.made
-        turns = {call.channel: made[call.channel] for call in self._collectives.users_calls()}
-        if turns and turns != self._announced:
-            self._announced = turns
-            self._effects.append(PublishTurns(turns))
+    def _look_at(self, request: Request, when: float) -> None:
+        if when != math.inf:
+            heapq.heappush(self._heap, (when, next(self._numbers), request))
+            self._set_timer(when)
 
-    def _wake_by(self, when: float) -> None:
-        if when < self._due:
-            self._due = when
+    def _set_timer(self, when: float) -> None:
+        if when < self._timer:
+            self._timer = when
             self._effects.append(SetTimer(when))
 
 
@@ -165,5 +160,7 @@ def peers_of(request: Request, rank: int, size: int) -> set[int]:
     action = request.action
     if isinstance(action, Send):
         return {action.peer}
-    peers = action.peers if isinstance(action, Receive) else None
-    return set(peers or set(range(size)) - {rank} or {rank})
+    assert isinstance(action, Receive)
+    if action.src is not None:
+        return {action.src}
+    return set(action.needs or set(range(size)) - {rank} or {rank})

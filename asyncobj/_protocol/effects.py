@@ -1,29 +1,14 @@
 """What an engine asks its transport to do. None of it is done while the engine runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncobj._protocol.agreement import Loss
 from asyncobj._protocol.frames import AddressedPayload, Frame
-from asyncobj._protocol.requests import Content, Received, Request
+from asyncobj._protocol.matching import Message
+from asyncobj._protocol.requests import Received, Request
 
 Turns = Mapping[int, int]  # A number of collectives for each channel.
-
-
-@dataclass(eq=False)
-class Message:
-    """A message in a mailbox. A receive that is withdrawn hands its message back."""
-
-    arrival: int  # Its place among all the messages that have reached this rank.
-    src: int
-    number: int
-    weights_only: bool
-    nbytes: int
-    content: Content | None  # None until the object has come.
-    is_accepted: bool
-    credit_owed: int = 0  # What its sender gets back once it has been received.
-    unpickled: object = None  # The receiving code's own note, so that it unpickles only once.
 
 
 class Transmit(NamedTuple):

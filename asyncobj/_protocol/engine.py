@@ -10,10 +10,11 @@ from asyncobj._protocol import frames
 from asyncobj._protocol.agreement import Loss
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.deadlines import Deadlines, peers_of
-from asyncobj._protocol.effects import Effect, Message, Release, Turns
+from asyncobj._protocol.effects import Effect, Finish, Release, Turns
 from asyncobj._protocol.frames import MAIL, AddressedPayload, Frame
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
+from asyncobj._protocol.matching import Message
 from asyncobj._protocol.outbox import Outbox
 from asyncobj._protocol.requests import (
     Collective,
@@ -37,9 +38,15 @@ class Engine:
         self.outbox = Outbox(rank, size, self.effects, self._losses)
         self.mailbox = Mailbox(rank, size, self.effects, self._losses)
         self.shares = Shares(rank, size, self.effects, self._losses)
-        self._deadlines = Deadlines(
-            rank, size, self.effects, self.collectives, self.outbox, self.mailbox
-        )
+        self._deadlines = Deadlines(rank, size, self.effects, self.collectives, self.mailbox)
+
+    def take_effects(self) -> list[Effect]:
+        effects = self.effects.copy()
+        self.effects.clear()
+        for effect in effects:
+            if type(effect) is Finish or type(effect) is Release:
+                self._deadlines.forget(effect.request)
+        return effects
 
     def start(self, request: Request, contribution: Contribution) -> None:
         self._deadlines.watch(request)
@@ -60,9 +67,8 @@ class Engine:
 
     def withdraw(self, request: Request, message: Message | None) -> None:
         """A receive is no longer wanted. `message` is what it was given, if anything."""
-        assert isinstance(request.action, Receive)
         self.effects.append(Release(request))
-        self.mailbox.withdraw(request, request.action, message)
+        self.mailbox.withdraw(request, message)
 
     def receive(self, peer: int, frame: Frame) -> None:
         match frame:
@@ -136,5 +142,5 @@ class Engine:
             return self.shares.waiting_for(request)
         if not isinstance(request.action, Collective):
             return peers_of(request, self._rank, self._size)
-        calls = (call for call in self.collectives.users_calls() if call.request is request)
-        return next(map(self.collectives.waiting_for, calls), set())
+        call = self.collectives.by_request.get(request)
+        return self.collectives.waiting_for(call) if call else set()

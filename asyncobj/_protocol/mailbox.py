@@ -1,22 +1,19 @@
-"""The receiving side of messages: matching them with receives, and bounding what is kept.
+"""The receiving side of messages: a matcher for each channel and tag, and a bound on what is kept.
 
-Matching follows MPI. Receives are served in the order posted, and each takes the earliest message
-that suits it. A message stays in its queue until its object has come whole, and a receive that is
-withdrawn puts its message back, so no message is ever lost or delivered twice.
+A message stays here until its object has come whole, and a receive that is withdrawn puts its
+message back, so no message is ever lost or delivered twice.
 
 Each channel holds at most `max_buffered` bytes that no receive has asked for. While there is room,
 the mailbox accepts small messages unasked and returns their credit at once.
 """
 
-import bisect
 import itertools
 import math
 import weakref
-from collections import Counter, OrderedDict, deque
-from operator import attrgetter
+from collections import Counter, OrderedDict
 
 from asyncobj._protocol import agreement
-from asyncobj._protocol.effects import Connect, Effect, Finish, Message, PayloadStarted, Transmit
+from asyncobj._protocol.effects import Connect, Effect, Finish, PayloadStarted, Transmit
 from asyncobj._protocol.frames import (
     Accept,
     Credit,
@@ -27,6 +24,7 @@ from asyncobj._protocol.frames import (
     encode_text,
 )
 from asyncobj._protocol.losses import Losses
+from asyncobj._protocol.matching import Matcher, Message
 from asyncobj._protocol.outbox import MAX_WINDOW, MESSAGE_OVERHEAD, window
 from asyncobj._protocol.requests import (
     DEFAULT_MAX_BUFFERED,
@@ -38,104 +36,103 @@ from asyncobj._protocol.requests import (
 )
 
 _UNSEEN = Context("", 0, math.inf, DEFAULT_MAX_BUFFERED)  # For a channel not used here yet.
-_BY_ARRIVAL = attrgetter("arrival")
 
-
-class _Queue:
-    """The receives and the messages of one channel and tag."""
-
-    def __init__(self, channel: int, tag: int) -> None:
-        self.channel = channel
-        self.tag = tag
-        self.receives: OrderedDict[Request, frozenset[int] | None] = OrderedDict()
-        self.messages: dict[int, deque[Message]] = {}  # By source. None of them is empty.
-        self.matched: set[Request] = set()  # The receives that wait for a message's object.
+Address = tuple[int, int]  # A channel and a tag.
 
 
 class Mailbox:
     def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
+        self.matchers: dict[Address, Matcher] = {}  # None of them is empty.
+        self.held: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
         self._rank = rank
         self._size = size
         self._effects = effects
         self._losses = losses
         self._arrivals = itertools.count()
-        self._queues: dict[tuple[int, int], _Queue] = {}
-        self._incomplete: dict[
-            tuple[int, int], tuple[Message, _Queue]
-        ] = {}  # By source and number.
+        # The messages whose objects have yet to come, by source and number.
+        self._incomplete: dict[tuple[int, int], tuple[Message, Address]] = {}
         self._contexts: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary()
-        self._held: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
-        self._unaccepted: dict[int, OrderedDict[Message, bool]] = {}  # With whether each is small.
+        # By channel, the messages to accept as soon as there is room, with no receive posted.
+        self._wanted: dict[int, OrderedDict[Message, None]] = {}
         self._owed: Counter[int] = Counter()  # The credit to return, by peer.
+        self._is_linked_to_all = False
 
-    def requests(self) -> list[Request]:
-        return [request for queue in self._queues.values() for request in queue.receives]
+    def is_waiting(self, request: Request) -> bool:
+        matcher = self.matchers.get(address_of(request))
+        return bool(matcher and (matcher.is_posted(request) or matcher.is_matched(request)))
 
-    def is_waiting(self, request: Request, action: Receive) -> bool:
-        queue = self._queues.get((request.context.number, action.tag))
-        return queue is not None and request in queue.receives
-
-    def is_matched(self, request: Request, action: Receive) -> bool:
-        """Return whether a waiting receive has found its message, which is now on its way."""
-        return request in self._queues[request.context.number, action.tag].matched
+    def is_matched(self, request: Request) -> bool:
+        return self.matchers[address_of(request)].is_matched(request)
 
     def configure(self, context: Context) -> None:
         """Take a channel's limits from a call on it. The default does not undo a chosen bound."""
-        if context.max_buffered != DEFAULT_MAX_BUFFERED or context.buffers_large:
-            self._contexts[context.number] = context
-            self._accept_within_room(context.number)
+        is_chosen = context.max_buffered != DEFAULT_MAX_BUFFERED or context.buffers_large
+        if not is_chosen or self._contexts.get(context.number) is context:
+            return
+        self._contexts[context.number] = context
+        # Large messages may have come before this rank knew that the channel buffers them.
+        for message, (channel, _) in self._incomplete.values() if context.buffers_large else ():
+            if channel == context.number and not message.is_accepted:
+                self._wanted.setdefault(channel, OrderedDict())[message] = None
+        self._accept_within_room(context.number)
 
     def start(self, request: Request, action: Receive) -> None:
         # Without a link to a rank, its death would go unnoticed.
-        peers = range(self._size) if action.peers is None else action.peers
-        self._effects += map(Connect, peers)
-        queue = self._queue(request.context.number, action.tag)
-        queue.receives[request] = action.peers
-        self._match(queue)
+        if action.src is not None:
+            self._effects.append(Connect(action.src))
+        elif not self._is_linked_to_all:
+            self._is_linked_to_all = True
+            self._effects += map(Connect, range(self._size))
+        address = address_of(request)
+        matcher = self._matcher(address)
+        matcher.post(request)
+        if self._losses.down and matcher.is_posted(request):
+            self._fail_if_hopeless(matcher, request)
+        self._tidy(address)
 
-    def withdraw(self, request: Request, action: Receive, message: Message | None) -> None:
+    def withdraw(self, request: Request, message: Message | None) -> None:
         """Take a receive back, or else the message that it was given."""
-        queue = self._queue(request.context.number, action.tag)
-        queue.receives.pop(request, None)
+        address = address_of(request)
+        matcher = self._matcher(address)
+        matcher.withdraw(request)
         if message:
-            bisect.insort(queue.messages.setdefault(message.src, deque()), message, key=_BY_ARRIVAL)
-            self._held[queue.channel] += _cost(message)
-        self._match(queue)
+            self.held[request.context.number] += _cost(message)
+            matcher.add(message)
+        self._tidy(address)
 
     def on_envelope(self, src: int, frame: Envelope) -> None:
-        content: Content | None = None
-        if frame.kind == Kind.INLINE:
-            content = frame.data
-        elif frame.kind == Kind.FAILED:
-            content = Failure(src, decode_text(frame.data))
-        arrival, is_eager = next(self._arrivals), content is not None
+        address = channel, _ = frame.channel, frame.tag
         message = Message(
-            arrival, src, frame.number, bool(frame.weights_only), frame.nbytes, content, is_eager
+            next(self._arrivals), src, None, bool(frame.weights_only), frame.number, frame.nbytes
         )
-        queue = self._queue(frame.channel, frame.tag)
-        queue.messages.setdefault(src, deque()).append(message)
-        if is_eager:
-            self._held[frame.channel] += _cost(message)
-            message.credit_owed = (
-                frame.nbytes + MESSAGE_OVERHEAD if frame.kind == Kind.INLINE else 0
-            )
-            if self._held[frame.channel] <= self._room(frame.channel):
+        if frame.kind == Kind.INLINE:
+            message.content, message.credit_owed = frame.data, frame.nbytes + MESSAGE_OVERHEAD
+        elif frame.kind == Kind.FAILED:
+            message.content = Failure(src, decode_text(frame.data))
+        if message.content is not None:
+            self.held[channel] += _cost(message)
+            if self.held[channel] <= self._room(channel):
                 self._repay(message)
         else:
-            self._incomplete[src, frame.number] = message, queue
+            message.is_accepted = False
+            self._incomplete[src, frame.number] = message, address
             is_small = frame.kind == Kind.HELD
-            self._unaccepted.setdefault(frame.channel, OrderedDict())[message] = is_small
             if is_small:
                 self._send_credit(src)
-        self._match(queue)
+            # A rank that sends to itself could not go on to its receive otherwise.
+            if is_small or src == self._rank or self._context(channel).buffers_large:
+                self._wanted.setdefault(channel, OrderedDict())[message] = None
+        self._matcher(address).add(message)
+        self._tidy(address)
 
     def is_expecting(self, src: int, number: int) -> bool:
         return (src, number) in self._incomplete
 
     def on_content(self, src: int, number: int, content: Content) -> None:
-        message, queue = self._incomplete.pop((src, number))
+        message, address = self._incomplete.pop((src, number))
         message.content = content
-        self._match(queue)
+        self.matchers[address].advance(src)
+        self._tidy(address)
 
     def on_lost(self, peer: int) -> None:
         """Forget what the peer had only offered. Those sends never succeeded.
@@ -143,92 +140,63 @@ class Mailbox:
         If a later message has come whole, a failure keeps the place, or else the later one would
         go to the receive that was meant for this.
         """
+        failure = Failure(peer, "this rank was lost before the whole message had arrived")
+        unmatched = []
         for key in sorted((key for key in self._incomplete if key[0] == peer), reverse=True):
-            message, queue = self._incomplete.pop(key)
-            is_last = queue.messages[peer][-1] is message
-            self._remove(queue, message)
-            if not is_last:
-                failure = Failure(peer, "this rank was lost before the whole message had arrived")
-                gap = Message(message.arrival, peer, -1, message.weights_only, 0, failure, True)
-                bisect.insort(queue.messages[peer], gap, key=_BY_ARRIVAL)
-        for queue in list(self._queues.values()):
-            self._match(queue)
+            message, address = self._incomplete.pop(key)
+            self._stop_counting(address[0], message)
+            message.content, message.nbytes, message.is_accepted = failure, 0, True
+            if self.matchers[address].messages_from(peer)[-1] is message:
+                unmatched.append((self.matchers[address], self.matchers[address].drop_last(peer)))
+        for matcher, request in reversed(unmatched):
+            if request:
+                matcher.post(request)
+        for address, matcher in list(self.matchers.items()):
+            matcher.advance(peer)
+            for request in matcher.unmatched():
+                self._fail_if_hopeless(matcher, request)
+            self._tidy(address)
 
-    def _match(self, queue: _Queue) -> None:
-        claimed: Counter[int] = Counter()  # The messages of earlier receives, by source.
-        finished = []
-        queue.matched = set()
-        for request, peers in queue.receives.items():
-            heads = [
-                messages[claimed[src]]
-                for src, messages in queue.messages.items()
-                if claimed[src] < len(messages) and (peers is None or src in peers)
-            ]
-            if not heads:
-                if self._fail_if_hopeless(request, peers):
-                    finished.append(request)
-                elif not queue.messages and not self._losses.down:
-                    break
-                continue
-            message = min(heads, key=_BY_ARRIVAL)
-            if not message.is_accepted:
-                self._accept(queue.channel, message, request.context.max_bytes)
-                self._effects.append(PayloadStarted(request))
-            # A message never overtakes an earlier one from its source, which might be put back.
-            if message.content is None or claimed[message.src]:
-                claimed[message.src] += 1
-                queue.matched.add(request)
-            else:
-                self._deliver(queue, message, message.content, request)
-                finished.append(request)
-        for request in finished:
-            del queue.receives[request]
-        if not queue.receives and not queue.messages:
-            self._queues.pop((queue.channel, queue.tag), None)
-        self._accept_within_room(queue.channel)
-
-    def _fail_if_hopeless(self, request: Request, peers: frozenset[int] | None) -> bool:
-        down = self._losses.down
-        lost = {rank: loss for rank, loss in down.items() if peers is None or rank in peers}
-        if not lost or (peers is None and len(lost) < self._size - 1):
-            return False
-        self._effects.append(Finish(request, agreement.lost_error(request, lost)))
-        return True
-
-    def _deliver(self, queue: _Queue, message: Message, content: Content, request: Request) -> None:
-        self._remove(queue, message)
-        self._repay(message)
-        error = agreement.message_error(request, message.src, content, message.weights_only)
-        self._effects.append(Finish(request, error or {message.src: content}, message=message))
-
-    def _remove(self, queue: _Queue, message: Message) -> None:
-        queue.messages[message.src].remove(message)
-        if not queue.messages[message.src]:
-            del queue.messages[message.src]
+    def _on_match(self, request: Request, message: Message) -> None:
         if not message.is_accepted:
-            return self._unlist(queue.channel, message)
-        self._held[queue.channel] -= _cost(message)
-        if not self._held[queue.channel]:
-            del self._held[queue.channel]
+            self._accept(request.context.number, message, request.context.max_bytes)
+            self._effects.append(PayloadStarted(request))
+
+    def _on_deliver(self, request: Request, message: Message) -> None:
+        self._stop_counting(request.context.number, message)
+        self._repay(message)
+        self._effects.append(Finish(request, agreement.received(request, message), False, message))
+
+    def _fail_if_hopeless(self, matcher: Matcher, request: Request) -> None:
+        action, down = request.action, self._losses.down
+        assert isinstance(action, Receive)
+        needed = action.needs if action.src is None else {action.src}
+        lost = {rank: loss for rank, loss in down.items() if not needed or rank in needed}
+        if lost and (needed or len(lost) >= self._size - 1):
+            matcher.withdraw(request)
+            self._effects.append(Finish(request, agreement.lost_error(request, lost)))
+
+    def _matcher(self, address: Address) -> Matcher:
+        if address not in self.matchers:
+            self.matchers[address] = Matcher(self._on_match, self._on_deliver)
+        return self.matchers[address]
+
+    def _tidy(self, address: Address) -> None:
+        """End an event, which may have emptied a matcher or made room."""
+        if self.matchers[address].is_empty():
+            del self.matchers[address]
+        self._accept_within_room(address[0])
 
     def _accept_within_room(self, channel: int) -> None:
-        if channel not in self._unaccepted:
-            return
-        context = self._contexts.get(channel, _UNSEEN)
-        chosen, held = [], self._held[channel]
-        for message, is_small in self._unaccepted[channel].items():
-            # A rank that sends to itself could not go on to its receive otherwise.
-            if is_small or context.buffers_large or message.src == self._rank:
-                if held and _cost(message) and held + _cost(message) > self._room(channel):
-                    break
-                held += _cost(message)
-                chosen.append(message)
-        for message in chosen:
-            self._accept(channel, message, context.max_bytes)
+        while wanted := self._wanted.get(channel):
+            message, held = next(iter(wanted)), self.held[channel]
+            if held and _cost(message) and held + _cost(message) > self._room(channel):
+                return
+            self._accept(channel, message, self._context(channel).max_bytes)
 
     def _accept(self, channel: int, message: Message, max_bytes: float) -> None:
-        self._unlist(channel, message)
-        self._held[channel] += _cost(message)
+        self._stop_counting(channel, message)
+        self.held[channel] += _cost(message)
         message.is_accepted = True
         if refusal := agreement.check_size(message.nbytes, max_bytes):
             del self._incomplete[message.src, message.number]
@@ -238,14 +206,23 @@ class Mailbox:
         else:
             self._effects.append(Transmit(message.src, Accept(message.number)))
 
-    def _unlist(self, channel: int, message: Message) -> None:
-        del self._unaccepted[channel][message]
-        if not self._unaccepted[channel]:
-            del self._unaccepted[channel]
+    def _stop_counting(self, channel: int, message: Message) -> None:
+        """Take a message out of its channel's bytes, or out of those that wait for room."""
+        if message.is_accepted:
+            self.held[channel] -= _cost(message)
+            if not self.held[channel]:
+                del self.held[channel]
+        elif wanted := self._wanted.get(channel):
+            wanted.pop(message, None)
+            if not wanted:
+                del self._wanted[channel]
+
+    def _context(self, channel: int) -> Context:
+        return self._contexts.get(channel, _UNSEEN)
 
     def _room(self, channel: int) -> float:
         """Return `max_buffered` less what the senders' credit could still bring."""
-        context = self._contexts.get(channel, _UNSEEN)
+        context = self._context(channel)
         return context.max_buffered - self._size * window(context, self._size)
 
     def _repay(self, message: Message) -> None:
@@ -258,10 +235,10 @@ class Mailbox:
         if owed := self._owed.pop(peer, 0):
             self._effects.append(Transmit(peer, Credit(owed)))
 
-    def _queue(self, channel: int, tag: int) -> _Queue:
-        if (channel, tag) not in self._queues:
-            self._queues[channel, tag] = _Queue(channel, tag)
-        return self._queues[channel, tag]
+
+def address_of(request: Request) -> Address:
+    assert isinstance(request.action, Receive)
+    return request.context.number, request.action.tag
 
 
 def _cost(message: Message) -> int:

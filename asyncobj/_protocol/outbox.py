@@ -51,9 +51,6 @@ class Outbox:
         self._unsent: dict[tuple[int, int], _Unsent] = {}  # By peer and number.
         self._spent: Counter[int] = Counter()  # The credit in use, by peer.
 
-    def requests(self) -> list[Request]:
-        return [unsent.request for unsent in self._unsent.values()]
-
     def start(self, request: Request, action: Send, contribution: Contribution) -> None:
         peer = action.peer
         if loss := self._losses.down.get(peer):

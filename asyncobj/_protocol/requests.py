@@ -52,13 +52,15 @@ class Send(NamedTuple):
 
 
 class Receive(NamedTuple):
-    """Takes a message from one of `peers`, or from any rank if that is None.
+    """Takes a message from `src`, or from any rank if that is None.
 
-    With nothing to deliver, it fails once one of `peers` is lost, or else once all other ranks are.
+    With nothing to deliver, a receive from any rank fails once one of `needs` is lost. If it needs
+    none in particular, it fails once all other ranks are.
     """
 
-    peers: frozenset[int] | None
+    src: int | None
     tag: int = 0
+    needs: frozenset[int] = frozenset()
 
 
 class Intent(enum.IntEnum):
@@ -122,7 +124,8 @@ class Refusal(NamedTuple):
 
 Encoded = bytes | Payload
 Contribution = Mapping[int, Encoded] | Failure  # What a rank sends, by destination.
-Content = Encoded | Failure | Refusal  # What came from one source.
+# What came from one source. An exception is that of the backend which was to bring it.
+Content = Encoded | Failure | Refusal | Exception
 Received = Mapping[int, Content] | int | Exception  # What came by source, an index, or an error.
 
 

@@ -141,7 +141,7 @@ class Reader:
 
     def _receive(self) -> None:
         if self._receiving.acquire(blocking=False) and (peers := self._open):
-            task = Task(Receive(peers), {}, results.ONE_WITH_SOURCE)
+            task = Task(Receive(None, needs=peers), {}, results.ONE_WITH_SOURCE)
             receipt = self._receipt = self._opened.start(RECEIVE_NAME, task, math.inf)
             receipt.listen(partial(self._on_received, receipt))
 

@@ -66,7 +66,7 @@ class Traffic:
         src, tag = self.random.choice(due)
         is_any = self.sim.ranks[src].alive and self.random.random() < 0.4
         timeout = self.random.choice([0, 0.001, 1 if is_any else math.inf])
-        action = Receive(None if is_any else frozenset([src]), tag)
+        action = Receive(None if is_any else src, tag)
         call = Call(self.root, action, context=self.context, timeout=timeout)
         look = partial(self._look, call, src, tag)
         if self.random.random() < 0.3:
@@ -82,7 +82,7 @@ class Traffic:
     def _look(self, call, src, tag):
         if isinstance(call.outcome, PeerLostError):
             assert not any(self.sim.ranks[rank].alive for rank in call.outcome.ranks)
-            if call.action.peers:
+            if call.action.src is not None:
                 self.given_up.add((src, tag))
             else:
                 assert not any(rank.alive for rank in self.sim.ranks[1:])
@@ -94,13 +94,11 @@ class Traffic:
         self.sim.at(self.sim.now + 0.001, self._receive)
 
     def _check_bound(self):
-        queues = self.root.engine.mailbox._queues.values()
-        messages = [
-            message for queue in queues for row in queue.messages.values() for message in row
-        ]
+        matchers, sources = self.root.engine.mailbox.matchers.values(), range(self.root.size)
+        messages = [m for matcher in matchers for s in sources for m in matcher.messages_from(s)]
         sizes = [message.nbytes for message in messages if message.is_accepted and message.nbytes]
         held = sum(sizes) + len(sizes) * MESSAGE_OVERHEAD
-        assert held == self.root.engine.mailbox._held[self.context.number]
+        assert held == self.root.engine.mailbox.held[self.context.number]
         # Each queue of each source may have one message that a withdrawn receive had asked for.
         asked_for = 2 * len(self.sim.ranks) + 1
         assert held <= self.context.max_buffered + asked_for * (LARGE + MESSAGE_OVERHEAD)

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from asyncobj import DeadlineError, MismatchError, PeerLostError, RemoteError
-from asyncobj._protocol import mailbox, operations, topology
+from asyncobj._protocol import matching, operations, topology
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.operations import Operation, Receivers
@@ -127,7 +127,7 @@ class Program:
         elif rank.rank == step.root:
             action = Send(step.peer, step.tag)
         elif rank.rank == step.peer:
-            action = Receive(frozenset([step.root]), step.tag)
+            action = Receive(step.root, step.tag)
         else:
             return None
         nbytes = LARGE * (self.random.random() < step.large)
@@ -213,7 +213,7 @@ def test_random_programs():
 def test_a_message_does_not_take_the_place_of_one_that_died_with_its_sender(first_is_posted):
     sim = Simulation([0, 0])
     sender, receiver = sim.ranks
-    receives = [Call(receiver, Receive(frozenset([0]))) for _ in range(3)]
+    receives = [Call(receiver, Receive(0)) for _ in range(3)]
     never_written = Call(sender, Send(1), 1, LARGE)
     never_written.stage()
     sender.start(never_written)
@@ -251,16 +251,14 @@ def match_by_timing(monkeypatch):
 
 
 def small_messages_overtake(monkeypatch):
-    match = mailbox.Mailbox._match
+    add = matching.Matcher.add
 
-    def planted(self, queue):
-        for messages in queue.messages.values():
-            ready = sorted(messages, key=lambda message: message.content is None)
-            messages.clear()
-            messages.extend(ready)
-        match(self, queue)
+    def planted(self, message):
+        if message.content is not None:
+            message.arrival = -1
+        add(self, message)
 
-    monkeypatch.setattr(mailbox.Mailbox, "_match", planted)
+    monkeypatch.setattr(matching.Matcher, "add", planted)
 
 
 @pytest.mark.parametrize(
@@ -337,7 +335,7 @@ def test_a_slow_call_warns_once_and_names_the_late_ranks(monkeypatch):
 def test_a_receive_without_a_limit_is_no_stall(timeout, warnings):
     sim = Simulation([0, 0])
     receiver, sender = sim.ranks
-    call = receiver.start(Call(receiver, Receive(frozenset([1])), timeout=timeout))
+    call = receiver.start(Call(receiver, Receive(1), timeout=timeout))
     sim.at(500, lambda: sender.start(Call(sender, Send(0))))
     sim.run()
     assert list(call.outcome) == [1] and len(receiver.warnings) == warnings

@@ -161,9 +161,7 @@ class Rank:
         if not self.alive:
             return
         event(*args)
-        while self.engine.effects:
-            batch = self.engine.effects.copy()
-            self.engine.effects.clear()
+        while batch := self.engine.take_effects():
             for effect in batch:
                 self._carry_out(effect)
 
