@@ -51,11 +51,16 @@ class IoThread:
 
     def run(self, event: Callable[..., object], *args: object) -> None:
         """Handle an event and then all that follows from it, so that a burst shares its writes."""
-        event(*args)
-        while self.unflushed:
-            flush = next(iter(self.unflushed))
-            del self.unflushed[flush]
-            flush()
+        try:
+            event(*args)
+            while self.unflushed:
+                flush = next(iter(self.unflushed))
+                del self.unflushed[flush]
+                flush()
+        except Exception as error:
+            logger.exception("an internal error on the I/O thread")
+            for user in list(self.users):
+                user.crash(error)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self.loop.create_task(coroutine)
@@ -80,7 +85,6 @@ class IoThread:
     def _serve(self) -> None:
         self.loop = asyncio.SelectorEventLoop()
         self.loop.set_debug(False)
-        self.loop.set_exception_handler(self._on_crash)
         self._wakeup = wakeup = Wakeup()
         self.loop.add_reader(wakeup.fileno(), self.run, self._drain, wakeup)
         wakeup.set()
@@ -98,11 +102,6 @@ class IoThread:
         if not self.users:
             self._wakeup = None
             self.loop.stop()
-
-    def _on_crash(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        logger.error("%s", context["message"], exc_info=context.get("exception"))
-        for user in list(self.users):
-            user.crash(context.get("exception"))
 
 
 def is_io_thread() -> bool:

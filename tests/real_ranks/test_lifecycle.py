@@ -1,11 +1,14 @@
 """Exit, re-init, restart, fork, and what the library holds meanwhile."""
 
+import asyncio
 import contextlib
 import gc
+import logging
 import multiprocessing
 import os
 import random
 import signal
+import socket
 import sys
 import threading
 import time
@@ -19,7 +22,7 @@ from asyncobj import Channel
 from tests.support.hosts import LOCAL_ONLY
 from tests.support.launch import run_program, torchrun
 from tests.support.objects import Unloadable, Unpicklable
-from tests.support.private import has_a_replaced_job, shared_file_count
+from tests.support.private import has_a_replaced_job, listener, on_io_loop, shared_file_count
 from tests.support.ranks import context, die, eventually, on_ranks, post, until
 
 
@@ -81,6 +84,33 @@ def test_seeded_handshakes_and_closes(rank, size, seed):
         assert [gathered.wait(), *torch.futures.wait_all(sends)] == [[obj] * size] + [None] * len(
             sends
         )
+
+
+@on_ranks(2, fresh=True)
+def test_a_connection_that_comes_as_the_listener_closes_is_no_error(rank, size):
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
+    logging.getLogger().addHandler(handler)
+    leave = listener.Listener.leave
+
+    async def leave_with_a_connection_waiting(self, nonce):
+        with socket.create_connection((self.hosts[0], self.port)):
+            await asyncio.sleep(0)  # The loop has now queued the accept, behind this task.
+            await leave(self, nonce)
+
+    listener.Listener.leave = leave_with_a_connection_waiting
+    Channel().barrier().wait()
+    asyncobj.close()
+    assert not records
+
+
+@on_ranks(1, fresh=True)
+def test_an_error_in_asyncios_own_callbacks_fails_no_call(rank, size):
+    received, raised = Channel().recv(0), threading.Event()
+    on_io_loop(lambda: raised.set() or 1 / 0)
+    assert raised.wait(20)
+    Channel().send("unharmed", 0)
+    assert received.wait(20) == "unharmed"
 
 
 @pytest.mark.slow

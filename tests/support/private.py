@@ -15,6 +15,7 @@ from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transf
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
 from asyncobj._protocol.requests import Collective, Send, inline_limit
 from asyncobj._runtime import gloo
+from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 
 
@@ -33,6 +34,11 @@ def socket_to(peer):
 def has_a_replaced_job():
     opened = shared(sessions._Registry).sessions()
     return any(session.transport._connector.job.is_replaced() for session in opened)
+
+
+def on_io_loop(callback):
+    io = shared(IoThread)
+    io.post(lambda: io.loop.call_soon(callback))
 
 
 def shared_file_count():

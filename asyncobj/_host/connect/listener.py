@@ -89,8 +89,10 @@ class Listener:
             with contextlib.suppress(OSError):  # Ranks of this machine then come by TCP.
                 local = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
                 self._sockets.append(local)
-        spawn = shared(IoThread).spawn
-        self._acceptors = [spawn(self._accept(addresses.adopt(sock))) for sock in self._sockets]
+        self._pause: asyncio.TimerHandle | None = None
+        for sock in self._sockets:
+            addresses.adopt(sock)
+        self._listen()
 
     async def leave(self, nonce: str) -> None:
         del self.groups[nonce]
@@ -98,23 +100,35 @@ class Listener:
             return
         del shared(_Listeners).by_host[self._host]
         sockets = [*self._sockets, *self._ungreeted.values()]
-        await cancel([*self._acceptors, *self._ungreeted])
+        self._stop_listening()
+        await cancel([*self._ungreeted])
         for sock in sockets:
             sock.close()
 
-    async def _accept(self, listening: socket.socket) -> None:
-        io = shared(IoThread)
-        while True:
-            try:
-                sock, _ = await io.loop.sock_accept(listening)
-            except OSError:  # The process may be out of descriptors. The dialler waits meanwhile.
-                await asyncio.sleep(_ACCEPT_PAUSE)
-                continue
-            if len(self._ungreeted) >= _MAX_UNGREETED:
-                self._ungreeted.pop(oldest := next(iter(self._ungreeted)))
-                oldest.cancel()
-            self._ungreeted[io.spawn(self._answer(addresses.adopt(sock)))] = sock
-            await asyncio.sleep(0)  # A backlog of connections must not be accepted all at once.
+    def _listen(self) -> None:
+        # Asyncio's own `sock_accept` raises in the loop if it is cancelled as a connection comes.
+        for sock in self._sockets:
+            asyncio.get_running_loop().add_reader(sock, self._accept, sock)
+
+    def _stop_listening(self) -> None:
+        if self._pause:
+            self._pause.cancel()
+        for sock in self._sockets:
+            asyncio.get_running_loop().remove_reader(sock)
+
+    def _accept(self, listening: socket.socket) -> None:
+        try:
+            sock, _ = listening.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError:  # The process may be out of descriptors. The dialler waits meanwhile.
+            self._stop_listening()
+            self._pause = asyncio.get_running_loop().call_later(_ACCEPT_PAUSE, self._listen)
+            return
+        if len(self._ungreeted) >= _MAX_UNGREETED:
+            self._ungreeted.pop(oldest := next(iter(self._ungreeted)))
+            oldest.cancel()
+        self._ungreeted[shared(IoThread).spawn(self._answer(addresses.adopt(sock)))] = sock
 
     async def _answer(self, sock: socket.socket) -> None:
         task, is_kept = asyncio.current_task(), False
