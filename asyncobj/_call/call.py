@@ -17,7 +17,7 @@ from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.receipt import Receipt
 from asyncobj._call.results import Builder
 from asyncobj._call.transport import Work
-from asyncobj._codec.interpreter import quick_switches
+from asyncobj._codec.interpreter import with_quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import requests
 from asyncobj._protocol.requests import Receive, Request
@@ -176,9 +176,8 @@ class Delivery:
             with (
                 torch_private.real_tensors(caller.grad_enabled),
                 caller.on_stream(),
-                quick_switches(),
             ):
-                value = self._rule.build(request, loaded.objects)
+                value = with_quick_switches(partial(self._rule.build, request, loaded.objects))
                 readiness = devices.mark_result(
                     value, tensors=readiness.tensors if readiness else ()
                 )

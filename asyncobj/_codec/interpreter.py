@@ -1,45 +1,44 @@
 """Two of the interpreter's settings, changed for as long as an object is being unpickled.
 
-Each is set to a marker value, which shows afterwards whether the user has changed it meanwhile. Two
-threads that race here can only end a change early, which costs time and nothing else.
+Each is set to a marker value, which shows afterwards whether the user has changed it meanwhile. A
+program may also save the marker and put it back later. So a marker must be a harmless value, and
+the next load replaces it with the user's own again.
 """
 
-import contextlib
+import abc
 import gc
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from asyncobj._runtime import workers
 from asyncobj._runtime.process import shared
 
+T = TypeVar("T")
 
-class _Setting:
-    marker: Any
 
-    def __init__(self) -> None:
-        self._holders: set[object] = set()
-        self._before: Any = None
+class _Setting(abc.ABC):
+    marker: int
+    _before: int | None = None
 
-    def get(self) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def get(self) -> int: ...
 
-    def set(self, value: Any) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def set(self, value: int) -> None: ...
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        holder = object()
+    def during(self, function: Callable[[], T]) -> T:
+        """Call `function`. The first of two threads to end here ends the change for both."""
         try:
-            self._holders.add(holder)
-            if (value := self.get()) != self.marker:
+            if (value := self.get()) != self.marker and value:  # A threshold of 0 means off.
                 self._before = value
                 self.set(self.marker)
-            yield
-        finally:
-            self._holders.discard(holder)
-            if not self._holders:
-                self.restore()
+            result = function()
+            self.restore()
+        except BaseException:  # Unlike a `finally`, this also covers Ctrl-C in the line above.
+            self.restore()
+            raise
+        return result
 
     def restore(self) -> None:
         if self.get() == self.marker and self._before is not None:
@@ -49,7 +48,7 @@ class _Setting:
 
 
 class _Threshold(_Setting):
-    marker = 2**31 - 7  # No user would choose this, and no load reaches it.
+    marker = 200_003  # The cyclic collector then passes over a new object once, not many times.
 
     def get(self) -> int:
         return gc.get_threshold()[0]
@@ -68,11 +67,11 @@ class _SwitchInterval(_Setting):
         sys.setswitchinterval((value + 0.5) / 1e6)
 
 
-def collector_paused() -> contextlib.AbstractContextManager[None]:
-    """Hold off the cyclic collector, which would walk a large result many times as it grows."""
-    return shared(_Threshold).held()
+def with_rare_collections(function: Callable[[], T]) -> T:
+    """Call a function that makes many objects, which the cyclic collector would walk repeatedly."""
+    return shared(_Threshold).during(function)
 
 
-def quick_switches() -> contextlib.AbstractContextManager[None]:
+def with_quick_switches(function: Callable[[], T]) -> T:
     """Let a worker get the GIL back soon. A busy thread would keep it 5 ms for each tensor."""
-    return shared(_SwitchInterval).held() if workers.is_worker() else contextlib.nullcontext()
+    return shared(_SwitchInterval).during(function) if workers.is_worker() else function()

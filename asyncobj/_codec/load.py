@@ -16,7 +16,7 @@ import torch
 
 from asyncobj._codec import memory
 from asyncobj._codec.batches import Batch
-from asyncobj._codec.interpreter import collector_paused, quick_switches
+from asyncobj._codec.interpreter import with_quick_switches, with_rare_collections
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import wire
 
@@ -66,9 +66,8 @@ class Loader:
         is_large = sum(len(segments[0]) for segments in objects) >= _MANY_OBJECTS
         token = _loader.set(self)
         try:
-            # The collector resumes last, since threads that wake often would slow its long pass.
-            with collector_paused() if is_large else contextlib.nullcontext(), quick_switches():
-                loaded = [self._load(segments) for segments in objects]
+            load = partial(with_quick_switches, lambda: list(map(self._load, objects)))
+            loaded = with_rare_collections(load) if is_large else load()
         finally:
             _loader.reset(token)
             torch_private.validate_sparse(self._weights_only)

@@ -1,6 +1,8 @@
 """Objects come out as stock pickle would deliver them, at the cost of the memory they show."""
 
+import contextlib
 import gc
+import itertools
 import pickle
 import sys
 import weakref
@@ -10,10 +12,11 @@ import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
+import asyncobj
 from asyncobj import Channel
 from asyncobj._codec import load
 from asyncobj._codec.dump import IN_BAND_BYTES, Capture
-from asyncobj._codec.interpreter import collector_paused
+from tests.support.interrupts import AtLine, raising
 from tests.support.objects import assert_same
 from tests.support.ranks import eventually
 
@@ -221,21 +224,51 @@ def test_max_bytes_is_exact():
         round_trip(obj, max_bytes=cost(obj) - 1)
 
 
-def test_the_collector_pause_puts_back_only_its_own_change():
+class Calls:
+    """Calls a function as it is unpickled, within an object that counts as large."""
+
+    def __init__(self, function, *args):
+        self.reduced = function, args
+
+    def __reduce__(self):
+        return self.reduced
+
+    def round_trip(self):
+        return round_trip([self, bytes(40_000)])[0]
+
+
+@pytest.fixture
+def threshold():
     before = gc.get_threshold()
-    try:
-        with collector_paused():
-            with collector_paused():
-                assert gc.get_threshold()[0] > 10**9
-            assert gc.get_threshold()[0] > 10**9
-        assert gc.get_threshold() == before
-        with collector_paused():
-            gc.set_threshold(123)
-            gc.disable()
-        assert gc.get_threshold()[0] == 123 and not gc.isenabled()
-    finally:
-        gc.set_threshold(*before)
-        gc.enable()
+    yield before
+    gc.set_threshold(*before)
+
+
+def test_a_large_load_puts_back_only_its_own_change_to_the_threshold(threshold):
+    assert Calls(gc.get_threshold).round_trip()[0] > threshold[0]
+    assert gc.get_threshold() == threshold
+    Calls(gc.set_threshold, 123).round_trip()
+    assert gc.get_threshold()[0] == 123
+
+
+def test_a_threshold_that_is_saved_during_a_load_leaves_the_collector_on(threshold):
+    gc.set_threshold(*Calls(gc.get_threshold).round_trip())
+    cycle = Holder(None)
+    cycle.value, cycle = cycle, weakref.ref(cycle)
+    containers = [[] for _ in range(500_000)]
+    assert cycle() is None and containers
+    Calls(int).round_trip()
+    assert gc.get_threshold() == threshold
+
+
+def test_ctrl_c_at_any_line_of_a_large_load_leaves_the_threshold(threshold):
+    for number in itertools.count():
+        at_line = AtLine(number, raising(KeyboardInterrupt))
+        with contextlib.suppress(KeyboardInterrupt), at_line:
+            asyncobj.all_gather_object([None], [Holder(1), bytes(40_000)])
+        assert gc.get_threshold() == threshold, at_line.where
+        if not at_line.where:
+            break
 
 
 @pytest.mark.parametrize("map_location", [None, "meta"])
