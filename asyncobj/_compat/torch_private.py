@@ -33,6 +33,7 @@ rebuild_dense_with_dtype = _torch._utils._rebuild_tensor_v3
 rebuild_parameter = _torch._utils._rebuild_parameter
 NativeFuture = _torch._C.Future  # The base of torch.futures.Future, and what C++ hands out.
 in_dispatch_mode: Callable[[], int] = _torch._C._len_torch_dispatch_stack
+_in_function_mode: Callable[[], int] = _torch._C._len_torch_function_stack
 
 # Torch 2.13 renamed this function, and warns of the old name.
 all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -76,7 +77,7 @@ def without_dispatch_modes() -> AbstractContextManager[object]:
 
 def real_tensors(grad_enabled: bool = False) -> AbstractContextManager[None]:
     """Make ordinary tensors, which any thread may write to, whatever modes the caller is in."""
-    is_in_mode = in_dispatch_mode() or torch.is_inference_mode_enabled()
+    is_in_mode = in_dispatch_mode() or _in_function_mode() or torch.is_inference_mode_enabled()
     if is_in_mode or torch.is_grad_enabled() != grad_enabled:
         return _outside_modes(grad_enabled)
     return contextlib.nullcontext()  # Changing modes takes longer than loading a small object.
@@ -89,7 +90,11 @@ def _outside_modes(grad_enabled: bool) -> Iterator[None]:
         without_dispatch_modes(),
         torch.inference_mode(False),
         torch.set_grad_enabled(grad_enabled),
+        contextlib.ExitStack() as function_modes,
     ):
+        # `with torch.device(...)` is such a mode, and torch's own rebuilding functions obey it.
+        while _in_function_mode():
+            function_modes.enter_context(_torch.overrides._pop_mode_temporarily())
         yield
 
 

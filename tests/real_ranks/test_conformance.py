@@ -362,6 +362,19 @@ def test_calls_under_torch_modes(rank, size, backend, transport):
     assert not torch_private.in_dispatch_mode()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@on_ranks(2)
+def test_a_blocking_call_ignores_the_default_device(rank, size, backend, transport):
+    use_device(backend)
+    dense = torch.eye(3)
+    obj = [dense, dense.to_sparse(), dense.to_sparse_csr()]
+    obj.append(torch.quantize_per_tensor(dense, 1, 0, torch.qint8))
+    with torch.device("meta"):
+        asyncobj.all_gather_object(out := [None] * size, obj, Channel(transport=transport))
+        assert torch.empty(1).is_meta
+    assert_same(out, [obj, obj])
+
+
 @on_ranks(2)
 def test_calls_inside_a_compiled_function(rank, size, backend, transport):
     device = use_device(backend)
