@@ -12,30 +12,39 @@ from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, plans, sessions
-from asyncobj._api.checks import Device, Timeout
-from asyncobj._api.plans import Plan, Task
+from asyncobj._api import checks, sessions
+from asyncobj._api.checks import Device
+from asyncobj._api.handle import (
+    DEFAULT_MAX_BYTES,
+    ChannelBase,
+    Handle,
+    choose_transport,
+    context_for,
+    handle_for,
+)
 from asyncobj._api.reductions import Op, combiner
-from asyncobj._api.sessions import Session
-from asyncobj._api.start import operation
+from asyncobj._api.start import (
+    Checked,
+    collective,
+    receive_action,
+    receive_any_action,
+    send_action,
+    start,
+    start_receive,
+    start_service,
+)
 from asyncobj._call import results
 from asyncobj._call.future import Future
-from asyncobj._call.options import Handle, Options, context_for
+from asyncobj._call.options import Options, Timeout, seconds
+from asyncobj._call.results import Builder
+from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol import operations as table
-from asyncobj._protocol.requests import (
-    DEFAULT_MAX_BUFFERED,
-    EVERYONE,
-    Action,
-    Collective,
-    Context,
-    Send,
-)
-from asyncobj._runtime import call_site
+from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, EVERYONE, Collective, Context, Send
+from asyncobj._services import sharing, streams
 from asyncobj._services.collector import Collector
 from asyncobj._services.mapping import Mapper
 from asyncobj._services.sharing import Share
-from asyncobj._services.streams import RECEIVE_NAME
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -51,7 +60,7 @@ class PendingCall:
     age: float
 
 
-class Channel:
+class Channel(ChannelBase):
     """Object operations on one process group, each of which returns a `Future`.
 
     Handles with the same group and name share one order of calls, in which every rank must make the
@@ -94,7 +103,7 @@ class Channel:
         weights_only: bool = False,
         pickle_module: ModuleType = pickle,
         copy: bool = True,
-        max_bytes: int = 32 * 2**30,
+        max_bytes: int = DEFAULT_MAX_BYTES,
         max_buffered: int = DEFAULT_MAX_BUFFERED,
     ) -> None:
         if not isinstance(name, str):
@@ -102,13 +111,13 @@ class Channel:
         largest = checks.byte_count(max_bytes, "max_bytes")
         options = Options(
             context_for(name, largest, checks.byte_count(max_buffered, "max_buffered")),
-            checks.seconds(timeout),
+            seconds(timeout),
             checks.device(map_location, "map_location"),
             bool(weights_only),
             pickle_module,
             bool(copy),
         )
-        self._handle = Handle(options, checks.group(group), *_choose_transport(transport))
+        super().__init__(Handle(options, checks.group(group), *choose_transport(transport)))
         if name:
             self._handle.require_host("a name")
         # Messages can come before this rank's first call on the channel.
@@ -137,8 +146,7 @@ class Channel:
         group = self._handle.resolve_group()
         return 1 if group is None else -1 if checks.is_non_member(group) else group.size()
 
-    @operation
-    def all_gather(self, obj: T, *, timeout: Timeout = None) -> Plan[Future[list[T]]]:
+    def all_gather(self, obj: T, *, timeout: Timeout = None) -> Future[list[T]]:
         """Give every rank one object from each rank.
 
         Args:
@@ -155,12 +163,9 @@ class Channel:
             >>> Channel().all_gather("mine").wait()
             ['mine']
         """
-        return self._collective(table.ALL_GATHER, obj, 0, timeout, lambda _: results.LIST)
+        return self._collective(table.ALL_GATHER, obj, 0, timeout, results.LIST)
 
-    @operation
-    def gather(
-        self, obj: T, root: int = 0, *, timeout: Timeout = None
-    ) -> Plan[Future[list[T] | None]]:
+    def gather(self, obj: T, root: int = 0, *, timeout: Timeout = None) -> Future[list[T] | None]:
         """Give one rank an object from each rank.
 
         Args:
@@ -178,12 +183,11 @@ class Channel:
             >>> Channel().gather("mine", root=0).wait()
             ['mine']
         """
-        return self._collective(table.GATHER, obj, root, timeout, lambda _: results.LIST)
+        return self._collective(table.GATHER, obj, root, timeout, results.LIST)
 
-    @operation
     def broadcast(
         self, obj: T | None = None, root: int = 0, *, timeout: Timeout = None
-    ) -> Plan[Future[T]]:
+    ) -> Future[T]:
         """Give every rank a copy of one rank's object.
 
         Args:
@@ -201,12 +205,11 @@ class Channel:
             >>> Channel().broadcast({"lr": 0.1}, root=0).wait()
             {'lr': 0.1}
         """
-        return self._collective(table.BROADCAST, obj, root, timeout, lambda _: results.ONE)
+        return self._collective(table.BROADCAST, obj, root, timeout, results.ONE)
 
-    @operation
     def scatter(
         self, objs: Sequence[T] | None = None, root: int = 0, *, timeout: Timeout = None
-    ) -> Plan[Future[T]]:
+    ) -> Future[T]:
         """Give each rank its own entry of one rank's list.
 
         Args:
@@ -224,10 +227,9 @@ class Channel:
             >>> Channel().scatter(["for rank 0"]).wait()
             'for rank 0'
         """
-        return self._collective(table.SCATTER, objs, root, timeout, lambda _: results.ONE)
+        return self._collective(table.SCATTER, objs, root, timeout, results.ONE)
 
-    @operation
-    def all_to_all(self, objs: Sequence[T], *, timeout: Timeout = None) -> Plan[Future[list[T]]]:
+    def all_to_all(self, objs: Sequence[T], *, timeout: Timeout = None) -> Future[list[T]]:
         """Send a different object to each rank, and receive one from each.
 
         Args:
@@ -244,9 +246,8 @@ class Channel:
             >>> Channel().all_to_all(["for rank 0"]).wait()
             ['for rank 0']
         """
-        return self._collective(table.ALL_TO_ALL, objs, 0, timeout, lambda _: results.LIST)
+        return self._collective(table.ALL_TO_ALL, objs, 0, timeout, results.LIST)
 
-    @operation
     def reduce(
         self,
         obj: T,
@@ -254,7 +255,7 @@ class Channel:
         root: int = 0,
         *,
         timeout: Timeout = None,
-    ) -> Plan[Future[T | None]]:
+    ) -> Future[T | None]:
         """Combine one object from each rank, as `all_reduce` does, for one rank alone.
 
         Args:
@@ -273,12 +274,11 @@ class Channel:
             >>> Channel().reduce({"cat"}, set.union).wait()
             {'cat'}
         """
-        return self._collective(table.REDUCE, obj, root, timeout, lambda _: _fold(op))
+        return self._reduction(table.REDUCE, obj, root, timeout, op)
 
-    @operation
     def all_reduce(
         self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
-    ) -> Plan[Future[T]]:
+    ) -> Future[T]:
         """Combine one object from each rank. Every rank gets `op(op(obj0, obj1), obj2)`, and so on.
 
         Args:
@@ -297,12 +297,11 @@ class Channel:
             >>> Channel().all_reduce({"loss": 0.5, "hits": [3, 4]}, dist.ReduceOp.AVG).wait()
             {'loss': 0.5, 'hits': [3.0, 4.0]}
         """
-        return self._collective(table.ALL_REDUCE, obj, 0, timeout, lambda _: _fold(op))
+        return self._reduction(table.ALL_REDUCE, obj, 0, timeout, op)
 
-    @operation
     def scan(
         self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
-    ) -> Plan[Future[T]]:
+    ) -> Future[T]:
         """Combine, as `all_reduce` does, the objects of the ranks from 0 up to this one.
 
         Args:
@@ -321,10 +320,9 @@ class Channel:
             >>> Channel().scan(count).wait() - count  # Where this rank's samples begin.
             0
         """
-        return self._collective(table.SCAN, obj, 0, timeout, lambda s: _fold(op, range(s.rank + 1)))
+        return self._reduction(table.SCAN, obj, 0, timeout, op)
 
-    @operation
-    def barrier(self, *, timeout: Timeout = None) -> Plan[Future[None]]:
+    def barrier(self, *, timeout: Timeout = None) -> Future[None]:
         """Meet the other ranks. This is also the way to connect early.
 
         Args:
@@ -339,12 +337,11 @@ class Channel:
         Example:
             >>> Channel().barrier().wait()
         """
-        return self._collective(table.BARRIER, None, 0, timeout, lambda _: results.NOTHING)
+        return self._collective(table.BARRIER, None, 0, timeout, results.NOTHING)
 
-    @operation
     def send(
         self, obj: object, peer: int, tag: int = 0, *, timeout: Timeout = None
-    ) -> Plan[Future[None]]:
+    ) -> Future[None]:
         """Send an object to one rank. It arrives even if the future is dropped.
 
         Args:
@@ -366,17 +363,16 @@ class Channel:
             'hello'
         """
 
-        def address(session: Session) -> Send:
-            return plans.send_action(self._handle, session, peer, tag)
+        def address(handle: Handle, session: Session) -> Send:
+            return send_action(handle, session, peer, tag)
 
-        def check(session: Session) -> Task:
-            action = address(session)
-            return Task(action, {action.peer: obj}, results.NOTHING)
+        def check(handle: Handle, session: Session) -> Checked:
+            action = address(handle, session)
+            return action, {action.peer: obj}, results.NOTHING
 
-        return Plan(self._handle, "send", timeout, check, address)
+        return start(self, "send", timeout, check, forfeit=address)
 
-    @operation
-    def recv(self, peer: int, tag: int = 0, *, timeout: Timeout = None) -> Plan[Future[Any]]:
+    def recv(self, peer: int, tag: int = 0, *, timeout: Timeout = None) -> Future[Any]:
         """Receive the next object from one rank. A deadline or a cancelled await loses nothing.
 
         Args:
@@ -398,13 +394,12 @@ class Channel:
             'hello'
         """
 
-        def check(session: Session) -> Task:
-            return Task(plans.receive_action(self._handle, session, peer, tag), {}, results.ONE)
+        def check(handle: Handle, session: Session) -> Checked:
+            return receive_action(handle, session, peer, tag), {}, results.ONE
 
-        return Plan(self._handle, "recv", timeout, check, plans.tell_nobody)
+        return start_receive(self, "recv", timeout, check)
 
-    @operation
-    def recv_any(self, tag: int = 0, *, timeout: Timeout = None) -> Plan[Future[tuple[int, Any]]]:
+    def recv_any(self, tag: int = 0, *, timeout: Timeout = None) -> Future[tuple[int, Any]]:
         """Receive the object that arrived first, from whichever rank.
 
         Args:
@@ -425,16 +420,15 @@ class Channel:
             (0, 'hello')
         """
 
-        def check(session: Session) -> Task:
-            action = plans.receive_any_action(self._handle, session, tag)
-            return Task(action, {}, results.ONE_WITH_SOURCE)
+        def check(handle: Handle, session: Session) -> Checked:
+            action = receive_any_action(handle, session, tag)
+            return action, {}, results.ONE_WITH_SOURCE
 
-        return Plan(self._handle, "recv_any", timeout, check, plans.tell_nobody)
+        return start_receive(self, "recv_any", timeout, check)
 
-    @operation
     def collector(
         self, root: int = 0, *, max_buffered: int | None = None, timeout: Timeout = None
-    ) -> Plan[Collector[Any]]:
+    ) -> Collector[Any]:
         """Open a stream of items from every rank to one. Every rank calls this.
 
         Args:
@@ -456,17 +450,17 @@ class Channel:
             [(0, 'a prediction')]
         """
 
-        def check(session: Session) -> Collective:
+        def check(handle: Handle, session: Session) -> Checked:
             bound = math.inf if max_buffered is None else max_buffered
-            stream = self._new_context(checks.byte_count(bound, "max_buffered"))
-            return Collective(
-                table.COLLECTOR, checks.index(root, "root", session.size), opens=stream
+            context = _new_context(
+                handle, session, "collector", checks.byte_count(bound, "max_buffered")
             )
+            rank = checks.index(root, "root", session.size)
+            return Collective(table.COLLECTOR, rank, opens=context), {}, results.NOTHING
 
-        return self._opening("collector", timeout, check, Collector)
+        return start_service(self, "collector", timeout, check, Collector, streams.abort)
 
-    @operation
-    def share(self, items: Sequence[T], *, timeout: Timeout = None) -> Plan[Share[T]]:
+    def share(self, items: Sequence[T], *, timeout: Timeout = None) -> Share[T]:
         """Give each item of a sequence to whichever rank asks next. Every rank calls this.
 
         Only indices travel. A rank that stops early leaves the rest to the others.
@@ -486,10 +480,15 @@ class Channel:
             [(0, 'a'), (1, 'b')]
         """
 
-        def check(_: Session) -> Collective:
-            return Collective(table.SHARE, opens=self._new_context(math.inf), length=_length(items))
+        def check(handle: Handle, session: Session) -> Checked:
+            context = _new_context(handle, session, "share", math.inf)
+            return (
+                Collective(table.SHARE, opens=context, length=_length(items)),
+                {},
+                results.NOTHING,
+            )
 
-        return self._opening("share", timeout, check, partial(Share, items))
+        return start_service(self, "share", timeout, check, partial(Share, items), sharing.give_up)
 
     def map(
         self,
@@ -521,7 +520,17 @@ class Channel:
             >>> Channel().map(len, ["a", "bcd"]).wait()
             [1, 3]
         """
-        return self._open_map(fn, items, root, progress, timeout).run(fn)
+
+        def check(handle: Handle, session: Session) -> Checked:
+            context = _new_context(handle, session, "map", math.inf)
+            if not callable(fn) or not (progress is None or callable(progress)):
+                raise TypeError(f"fn and progress must be functions, not {fn!r} and {progress!r}")
+            rank = EVERYONE if root is None else checks.index(root, "root", session.size)
+            action = Collective(table.MAP, rank, opens=context, length=_length(items))
+            return action, {}, results.NOTHING
+
+        mapper = Mapper(fn, items, progress)
+        return start_service(self, "map", timeout, check, mapper.run, mapper.give_up)
 
     def pending(self) -> list[PendingCall]:
         """List the unfinished calls of this group and name.
@@ -540,11 +549,11 @@ class Channel:
         is_member = not checks.is_non_member(group)
         session = sessions.find(group, self._handle.transport) if is_member else None
         now = time.monotonic()
-        works = list(session.transport.pending.values()) if session else []
+        calls = list(session.transport.pending.values()) if session else []
         return [
             PendingCall(request.name, request.call_site, now - request.started)
-            for request in (work.request for work in works if not work.is_forfeit)
-            if request.context.name == name and request.name != RECEIVE_NAME
+            for request in (call.request for call in calls if not call.is_forfeit)
+            if request.context.name == name and request.name != streams.RECEIVE_NAME
         ]
 
     def __repr__(self) -> str:
@@ -552,67 +561,21 @@ class Channel:
         return f"<asyncobj.Channel {name!r}, rank {self.rank} of {self.size}>"
 
     def _collective(
-        self,
-        row: table.Operation,
-        obj: object,
-        root: int,
-        timeout: Timeout,
-        rule: Callable[[Session], results.Builder],
-    ) -> Plan[Any]:
-        def check(session: Session) -> Task:
-            return plans.collective(session, row, obj, root, rule(session))
+        self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder
+    ) -> Future[Any]:
+        def check(_: Handle, session: Session) -> Checked:
+            return collective(session, row, obj, root, builder)
 
-        return Plan(self._handle, row.name, timeout, check)
+        return start(self, row.name, timeout, check)
 
-    def _opening(
-        self,
-        name: str,
-        timeout: Timeout,
-        action: Callable[[Session], Collective],
-        wrap: Callable[..., S],
-    ) -> Plan[S]:
-        """Plan a collective that opens a channel of its own."""
+    def _reduction(
+        self, row: table.Operation, obj: object, root: int, timeout: Timeout, op: Op
+    ) -> Future[Any]:
+        def check(_: Handle, session: Session) -> Checked:
+            sources = range(session.rank + 1) if row is table.SCAN else None
+            return collective(session, row, obj, root, results.reduction(combiner(op), sources))
 
-        def check(session: Session) -> Task:
-            self._handle.require_host(f"a {name}", session)
-            return Task(action(session), {}, results.NOTHING)
-
-        def forfeit(session: Session) -> Action | None:
-            return plans.forfeit_turn(session) if session.kind == "host" else None
-
-        return Plan(self._handle, name, timeout, check, forfeit, wrap=wrap)
-
-    @operation
-    def _open_map(
-        self,
-        fn: object,
-        items: Sequence[T],
-        root: int | None,
-        progress: Callable[[int], object] | None,
-        timeout: Timeout,
-    ) -> Plan[Mapper[T]]:
-        def check(session: Session) -> Collective:
-            if not callable(fn) or not (progress is None or callable(progress)):
-                raise TypeError(f"fn and progress must be functions, not {fn!r} and {progress!r}")
-            rank = EVERYONE if root is None else checks.index(root, "root", session.size)
-            stream = self._new_context(math.inf)
-            return Collective(table.MAP, rank, opens=stream, length=_length(items))
-
-        return self._opening("map", timeout, check, partial(Mapper, items, progress))
-
-    def _new_context(self, max_buffered: float) -> Context:
-        context = self._handle.options.context
-        return Context(context.name, 0, context.max_bytes, max_buffered, buffers_large=True)
-
-
-def handle_of(channel: Channel) -> Handle:
-    return channel._handle
-
-
-def channel_from(handle: Handle) -> Channel:
-    channel = Channel.__new__(Channel)
-    channel._handle = handle
-    return channel
+        return start(self, row.name, timeout, check)
 
 
 @eager
@@ -634,25 +597,16 @@ def close(group: dist.ProcessGroup | Channel | None = None, timeout: Timeout = 3
         >>> gathered.wait()
         [1]
     """
-    limit = checks.seconds(timeout)
-    chosen = handle_of(group).group if isinstance(group, Channel) else checks.group(group)
+    limit = seconds(timeout)
+    chosen = handle_for(group).group if isinstance(group, Channel) else checks.group(group)
     sessions.close(chosen, sessions.EXIT_TIMEOUT if limit is None else limit)
 
 
-def _choose_transport(transport: str) -> tuple[str, str]:
-    if transport not in ("auto", "host", "group"):
-        raise ValueError(f'transport must be "auto", "host" or "group", not {transport!r}')
-    if transport != "auto" or dist.is_gloo_available():
-        return transport, ""
-    call_site.warn(
-        'torch was built without Gloo, so asyncobj uses transport="group", where calls wait for '
-        'the other ranks\' sizes; pass transport="host" for private connections'
-    )
-    return "group", "torch was built without Gloo"
-
-
-def _fold(op: Op, sources: range | None = None) -> results.Builder:
-    return results.fold(combiner(op), sources)
+def _new_context(handle: Handle, session: Session, name: str, max_buffered: float) -> Context:
+    """Return the channel that a service is to open."""
+    handle.require_host(f"a {name}", session)
+    context = handle.options.context
+    return Context(context.name, 0, context.max_bytes, max_buffered, buffers_large=True)
 
 
 def _length(items: Sequence[object]) -> int:

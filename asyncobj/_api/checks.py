@@ -1,6 +1,5 @@
 """Checks of the user's arguments. Each returns the value in the form that the library uses."""
 
-import datetime
 import numbers
 import operator
 from collections.abc import Mapping, MutableSequence, Sequence
@@ -11,20 +10,7 @@ import torch.distributed as dist
 
 from asyncobj._compat import devices
 
-Timeout = float | datetime.timedelta | None
 Device = torch.device | str | int | None
-
-
-def seconds(timeout: Timeout) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, datetime.timedelta):
-        timeout = timeout.total_seconds()
-    if not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
-    if not timeout >= 0:
-        raise ValueError(f"timeout must be 0 or more, not {timeout}")
-    return float(timeout)
 
 
 def device(value: Device, name: str) -> torch.device | None:

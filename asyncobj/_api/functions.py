@@ -1,30 +1,35 @@
 """Torch's six object calls, with `async_op`. Their typed overloads are in `overloads.pyi`."""
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, plans
-from asyncobj._api.channel import Channel, handle_of
-from asyncobj._api.checks import Device, Timeout
-from asyncobj._api.plans import Plan, Task
-from asyncobj._api.sessions import Session
-from asyncobj._api.start import operation
+from asyncobj._api import checks
+from asyncobj._api.channel import Channel
+from asyncobj._api.checks import Device
+from asyncobj._api.handle import Handle
+from asyncobj._api.start import (
+    Checked,
+    collective,
+    receive_action,
+    receive_any_action,
+    send_action,
+    start,
+    start_receive,
+)
 from asyncobj._call import results
 from asyncobj._call.future import Future
-from asyncobj._call.options import Handle
+from asyncobj._call.options import Timeout
+from asyncobj._call.session import Session
+from asyncobj._codec.dump import Items
 from asyncobj._host.connect.jobs import is_registered
 from asyncobj._protocol import operations as table
 from asyncobj._protocol.requests import EVERYONE, Collective, Send
 
 Group = dist.ProcessGroup | Channel | None
-Check = Callable[[Session], Task]
 
 
-@operation
 def all_gather_object(
     object_list: list[Any],
     obj: Any,
@@ -34,7 +39,7 @@ def all_gather_object(
     async_op: bool = False,
     timeout: Timeout = None,
     map_location: Device = None,
-) -> Plan[Future[list[Any]] | None]:
+) -> Future[list[Any]] | None:
     """Gather one object from each rank into a list, on every rank.
 
     Args:
@@ -60,15 +65,14 @@ def all_gather_object(
         [{'loss': 0.5}]
     """
 
-    @_overriding(weights_only, map_location)
-    def check(session: Session) -> Task:
-        rule = results.fill(checks.output_list(object_list, "object_list", session.size))
-        return plans.collective(session, table.ALL_GATHER, obj, 0, rule)
+    def check(handle: Handle, session: Session) -> Checked:
+        builder = results.fill(checks.output_list(object_list, "object_list", session.size))
+        return collective(session, table.ALL_GATHER, obj, 0, builder)
 
-    return Plan(handle_for(group), "all_gather_object", timeout, check, blocks=not async_op)
+    overrides = weights_only, map_location, None
+    return start(group, "all_gather_object", timeout, check, async_op, overrides)
 
 
-@operation
 def gather_object(
     obj: Any,
     object_gather_list: list[Any] | None = None,
@@ -80,7 +84,7 @@ def gather_object(
     async_op: bool = False,
     timeout: Timeout = None,
     map_location: Device = None,
-) -> Plan[Future[list[Any] | None] | None]:
+) -> Future[list[Any] | None] | None:
     """Gather one object from each rank into a list, on one rank.
 
     Args:
@@ -103,11 +107,9 @@ def gather_object(
         >>> out
         ['mine']
     """
-    handle = handle_for(group)
 
-    @_overriding(weights_only, map_location)
-    def check(session: Session) -> Task:
-        root, rule = _group_rank(handle, session, "dst", dst, group_dst), results.NOTHING
+    def check(handle: Handle, session: Session) -> Checked:
+        root, builder = _group_rank(handle, session, "dst", dst, group_dst), results.NOTHING
         if session.rank == root:
             if object_gather_list is None or operator.length_hint(object_gather_list, 1) == 0:
                 raise ValueError(
@@ -115,18 +117,18 @@ def gather_object(
                     "``gather_list`` must be specified on destination rank.)"
                 )
             out = checks.output_list(object_gather_list, "object_gather_list", session.size)
-            rule = results.fill(out)
+            builder = results.fill(out)
         elif object_gather_list:
             raise ValueError(
                 "object_gather_list must not be given on other ranks than dst (Argument "
                 "``gather_list`` must NOT be specified on non-destination ranks.)"
             )
-        return plans.collective(session, table.GATHER, obj, root, rule)
+        return collective(session, table.GATHER, obj, root, builder)
 
-    return Plan(handle, "gather_object", timeout, check, blocks=not async_op)
+    overrides = weights_only, map_location, None
+    return start(group, "gather_object", timeout, check, async_op, overrides)
 
 
-@operation
 def broadcast_object_list(
     object_list: list[Any],
     src: int | None = None,
@@ -138,7 +140,7 @@ def broadcast_object_list(
     async_op: bool = False,
     timeout: Timeout = None,
     map_location: Device = None,
-) -> Plan[Future[list[Any]] | None]:
+) -> Future[list[Any]] | None:
     """Fill every rank's list with the objects of one rank's.
 
     Args:
@@ -159,26 +161,23 @@ def broadcast_object_list(
         >>> settings = [{"lr": 0.1}, "run 7"]
         >>> broadcast_object_list(settings, src=0)
     """
-    handle = handle_for(group)
 
-    @_overriding(weights_only, map_location)
-    def check(session: Session) -> Task:
+    def check(handle: Handle, session: Session) -> Checked:
         root = _group_rank(handle, session, "src", src, group_src)
         action = Collective(table.BROADCAST, root, keeps_own=False)
         if session.rank == root:
-            objects, rule = (
-                {EVERYONE: checks.input_list(object_list)},
+            return (
+                action,
+                {EVERYONE: Items(checks.input_list(object_list))},
                 results.constant(object_list),
             )
-        else:
-            out = checks.output_list(object_list, "object_list", 0)
-            objects, rule = {}, results.replace_items(out, lambda _: out)
-        return Task(action, objects, rule, each=True, device=checks.device(device, "device"))
+        out = checks.output_list(object_list, "object_list", 0)
+        return action, {}, results.replace_items(out, lambda _: out)
 
-    return Plan(handle, "broadcast_object_list", timeout, check, blocks=not async_op)
+    overrides = weights_only, map_location, device
+    return start(group, "broadcast_object_list", timeout, check, async_op, overrides)
 
 
-@operation
 def scatter_object_list(
     scatter_object_output_list: list[Any],
     scatter_object_input_list: list[Any] | None = None,
@@ -190,7 +189,7 @@ def scatter_object_list(
     async_op: bool = False,
     timeout: Timeout = None,
     map_location: Device = None,
-) -> Plan[Future[list[Any]] | None]:
+) -> Future[list[Any]] | None:
     """Give each rank its own entry of one rank's list.
 
     Args:
@@ -213,24 +212,23 @@ def scatter_object_list(
         >>> out
         ['for rank 0']
     """
-    handle, out = handle_for(group), scatter_object_output_list
 
-    @_overriding(weights_only, map_location)
-    def check(session: Session) -> Task:
+    def check(handle: Handle, session: Session) -> Checked:
         root = _group_rank(handle, session, "src", src, group_src)
+        out = scatter_object_output_list
         if not isinstance(out, list) or not out:
             raise ValueError(
                 "Expected argument scatter_object_output_list to be a list of size at least 1."
             )
         if session.rank == root and scatter_object_input_list is None:
             raise ValueError("source rank must provide non-None scatter_object_input_list")
-        rule = results.fill(out)
-        return plans.collective(session, table.SCATTER, scatter_object_input_list, root, rule)
+        builder = results.fill(out)
+        return collective(session, table.SCATTER, scatter_object_input_list, root, builder)
 
-    return Plan(handle, "scatter_object_list", timeout, check, blocks=not async_op)
+    overrides = weights_only, map_location, None
+    return start(group, "scatter_object_list", timeout, check, async_op, overrides)
 
 
-@operation
 def send_object_list(
     object_list: list[Any],
     dst: int | None = None,
@@ -242,7 +240,7 @@ def send_object_list(
     *,
     async_op: bool = False,
     timeout: Timeout = None,
-) -> Plan[Future[None] | None]:
+) -> Future[None] | None:
     """Send a list of objects to one rank.
 
     Args:
@@ -265,25 +263,21 @@ def send_object_list(
         >>> recv_object_list([None], src=0)
         0
     """
-    handle = handle_for(group)
 
-    def address(session: Session) -> Send:
+    def address(handle: Handle, session: Session) -> Send:
         if dst is None and group_dst is None:
             raise ValueError("give dst or group_dst (Must specify global_rank or group_rank)")
         peer = _group_rank(handle, session, "dst", dst, group_dst)
-        return plans.send_action(handle, session, peer, 0)
+        return send_action(handle, session, peer, 0)
 
-    @_overriding(weights_only, None)
-    def check(session: Session) -> Task:
-        action = address(session)
-        objects = {action.peer: checks.input_list(object_list)}
-        on_device = checks.device(device, "device")
-        return Task(action, objects, results.NOTHING, each=True, device=on_device)
+    def check(handle: Handle, session: Session) -> Checked:
+        action = address(handle, session)
+        return action, {action.peer: Items(checks.input_list(object_list))}, results.NOTHING
 
-    return Plan(handle, "send_object_list", timeout, check, address, blocks=not async_op)
+    overrides = weights_only, None, device
+    return start(group, "send_object_list", timeout, check, async_op, overrides, address)
 
 
-@operation
 def recv_object_list(
     object_list: list[Any],
     src: int | None = None,
@@ -296,7 +290,7 @@ def recv_object_list(
     async_op: bool = False,
     timeout: Timeout = None,
     map_location: Device = None,
-) -> Plan[Future[int] | int]:
+) -> Future[int] | int:
     """Fill a list with the next list that a rank sends.
 
     Args:
@@ -320,47 +314,18 @@ def recv_object_list(
         >>> recv_object_list(out), out
         (0, ['hello'])
     """
-    handle = handle_for(group)
 
-    @_overriding(weights_only, map_location)
-    def check(session: Session) -> Task:
+    def check(handle: Handle, session: Session) -> Checked:
         if src is None and group_src is None:
-            action = plans.receive_any_action(handle, session, 0)
+            action = receive_any_action(handle, session, 0)
         else:
             peer = _group_rank(handle, session, "src", src, group_src)
-            action = plans.receive_action(handle, session, peer, 0)
+            action = receive_action(handle, session, peer, 0)
         out = checks.output_list(object_list, "object_list", 0)
-        rule = results.replace_items(out, session.global_ranks.__getitem__)
-        return Task(action, {}, rule, device=checks.device(device, "device"))
+        return action, {}, results.replace_items(out, session.global_ranks.__getitem__)
 
-    name, forfeit = "recv_object_list", plans.tell_nobody
-    return Plan(handle, name, timeout, check, forfeit, blocks=not async_op, returns_result=True)
-
-
-def handle_for(group: Group) -> Handle:
-    if isinstance(group, Channel):
-        return handle_of(group)
-    default = _default_handle(dist.is_gloo_available())
-    return default if group is None else default._replace(group=checks.group(group))
-
-
-@functools.cache
-def _default_handle(has_gloo: bool) -> Handle:
-    return handle_of(Channel())
-
-
-def _overriding(weights_only: bool, map_location: Device) -> Callable[[Check], Check]:
-    """Make a task carry the options that the call's own arguments have set."""
-
-    def check_with_overrides(check: Check, session: Session) -> Task:
-        overrides: dict[str, object] = {"weights_only": True} if weights_only else {}
-        if map_location is not None:
-            overrides["map_location"] = checks.device(map_location, "map_location")
-        return check(session)._replace(overrides=overrides)
-
-    if not weights_only and map_location is None:
-        return lambda check: check
-    return lambda check: functools.partial(check_with_overrides, check)
+    overrides = weights_only, map_location, device
+    return start_receive(group, "recv_object_list", timeout, check, async_op, overrides, -1)
 
 
 def _group_rank(handle: Handle, session: Session, name: str, rank: Any, group_rank: Any) -> int:

@@ -4,10 +4,11 @@ from typing import Any, Literal, TypeVar, overload
 
 import torch
 
-from asyncobj._api.checks import Device, Timeout
+from asyncobj._api.checks import Device
 from asyncobj._api.functions import Group
 from asyncobj._api.tensors import Outputs
 from asyncobj._call.future import Future
+from asyncobj._call.options import Timeout
 
 T = TypeVar("T")
 

@@ -1,18 +1,16 @@
-"""Which transport is open for which group, and its end: by `close`, destruction or exit.
-
-A session never keeps its group alive, and outlives it for as long as calls are pending.
-"""
+"""Which transport is open for which group, and its end: by `close`, destruction or exit."""
 
 import contextlib
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch.distributed as dist
 
-from asyncobj._call.transport import Transport, Work
+from asyncobj._call.call import Call
+from asyncobj._call.session import Session
 from asyncobj._compat import torch_private
 from asyncobj._errors import ClosedError
 from asyncobj._group.transport import group_transport
@@ -26,32 +24,18 @@ EXIT_TIMEOUT = 30.0
 _BRIEFLY = 1.0  # How long a wait at exit may stay silent, and how long a failing program waits.
 
 
-class Session:
-    """One group's transport. `kind` is "host" or "group", and `why` says why "auto" chose it."""
-
-    def __init__(self, group: dist.ProcessGroup | None, kind: str, why: str) -> None:
-        self.kind = kind
-        self.why = why
-        self.transport: Transport
-        if kind == "group" and group is not None:
-            self.transport = group_transport(group)
-        else:
-            self.transport = HostTransport(group)
-        self.rank, self.size = self.transport.rank, self.transport.size
-        self.global_ranks: Sequence[int] = range(self.size)
-        if group is not None and jobs.is_registered(group):
-            self.global_ranks = dist.get_process_group_ranks(group)
-        self.is_default = group is None or group is dist.group.WORLD
-        self.is_closed = False
-        # Closing calls each of these, and then waits for it to remove itself.
-        self.exit_callbacks: set[Callable[[], object]] = set()
-        self.group_timeout: Callable[[], float] = lambda: math.inf
-        self.unwatch: Callable[[], object] = lambda: None
-        if group is not None:
-            self.group_timeout = torch_private.timeout_reader(group)
-            finalizer = weakref.finalize(group, _retire, self)
-            finalizer.atexit = False
-            self.unwatch = finalizer.detach
+def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Session:
+    transport = group_transport(group) if group and kind == "group" else HostTransport(group)
+    rank, size, is_default = transport.rank, transport.size, group in (None, dist.group.WORLD)
+    session = Session(transport, rank, size, kind, why, is_default, range(size))
+    if group is not None:
+        if jobs.is_registered(group):
+            session.global_ranks = dist.get_process_group_ranks(group)
+        session.group_timeout = torch_private.timeout_reader(group)
+        finalizer = weakref.finalize(group, _retire, session)
+        finalizer.atexit = False
+        session.unwatch = finalizer.detach
+    return session
 
 
 class _Registry:
@@ -89,7 +73,7 @@ def session_for(group: dist.ProcessGroup | None, transport: str) -> Session:
         raise RuntimeError("a forked child cannot make calls on its parent's process group")
     kind, why = _kind(group, transport)
     key = id(group), kind
-    session = current.get(key) or current.setdefault(key, Session(group, kind, why))
+    session = current.get(key) or current.setdefault(key, _new_session(group, kind, why))
     shared(process.ChildExit)
     workers.warm()
     return current.setdefault((id(group), transport), session)
@@ -137,30 +121,28 @@ def _retire(session: Session) -> None:
     registry.forget(session)
     session.transport.retire()
 
-    def is_awaited(work: Work) -> bool:
-        return (
-            not work.is_finished or work.request.started + work.request.timeout > time.monotonic()
-        )
+    def is_awaited(call: Call) -> bool:
+        return not call.outcome or call.request.started + call.request.timeout > time.monotonic()
 
     workers.submit_blocking(partial(_end, {session}, math.inf, is_awaited, store_lives_on=False))
 
 
-def _is_owed(work: Work) -> bool:
+def _is_owed(call: Call) -> bool:
     """Return whether other ranks count on a call, as they do on all but an unmatched receive."""
-    return not isinstance(work.request.action, Receive) or work.phase != "sizes"
+    return not isinstance(call.request.action, Receive) or call.phase != "sizes"
 
 
 def _end(
     sessions: set[Session],
     timeout: float,
-    is_awaited: Callable[[Work], bool],
+    is_awaited: Callable[[Call], bool],
     store_lives_on: bool,
     exits: bool = False,
 ) -> None:
     began, has_spoken = time.monotonic(), not exits
     try:
         for session in sessions:
-            for callback in list(session.exit_callbacks):
+            for callback in list(session.exit_callbacks.values()):
                 callback()
         while awaited := _awaited(sessions, is_awaited):
             if (waited := time.monotonic() - began) >= timeout:
@@ -178,14 +160,14 @@ def _end(
             _forget(session, store_lives_on)
 
 
-def _awaited(sessions: set[Session], is_awaited: Callable[[Work], bool]) -> str | None:
+def _awaited(sessions: set[Session], is_awaited: Callable[[Call], bool]) -> str | None:
     """Describe one thing that the sessions are still waiting for."""
     for session in sessions:
         # An exit callback submits its call before it is removed, so check the callbacks first.
         has_exit_callbacks = bool(session.exit_callbacks)
-        works = [work for work in list(session.transport.pending.values()) if is_awaited(work)]
-        if not session.is_closed and (works or has_exit_callbacks):
-            return works[0].status() if works else "a share or a map"
+        calls = [call for call in list(session.transport.pending.values()) if is_awaited(call)]
+        if not session.is_closed and (calls or has_exit_callbacks):
+            return calls[0].status() if calls else "a share or a map"
     return None
 
 
@@ -194,16 +176,16 @@ def _forget(session: Session, store_lives_on: bool) -> None:
     session.transport.wait_until_closed(store_lives_on)
     shared(_Registry).forget(session)
     shared(_Registry).retired.discard(session)
-    for work in list(session.transport.pending.values()):
-        text = f"{work.request} was unfinished when its group closed; wait for it first"
-        work.finish(ClosedError(text))
+    for call in list(session.transport.pending.values()):
+        text = f"{call.request} was unfinished when its group closed; wait for it first"
+        call.deliver(ClosedError(text))
 
 
 def _at_exit(has_failed: bool) -> None:
     sessions = shared(_Registry).sessions()
     with contextlib.suppress(KeyboardInterrupt):
         if has_failed:  # Only tell the other ranks why a call of theirs is failing.
-            _end(sessions, _BRIEFLY, lambda work: work.is_forfeit, store_lives_on=False, exits=True)
+            _end(sessions, _BRIEFLY, lambda call: call.is_forfeit, store_lives_on=False, exits=True)
         else:
             _end(sessions, EXIT_TIMEOUT, _is_owed, store_lives_on=False, exits=True)
         # A thread that comes back from torch's C++ once the interpreter is finalising aborts it.

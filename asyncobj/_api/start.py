@@ -1,179 +1,200 @@
-"""A call's story, from checking its arguments to its result. `start` tells it on one screen."""
+"""How every public call begins: find its session, check its arguments, submit it.
+
+A collective or a send takes its turn whatever is raised, at whatever line. A receive has no turn,
+and leaves its message for the next one.
+"""
 
 import contextlib
-import dataclasses
-import functools
-import inspect
 import sys
-import time
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from asyncobj._api import checks
-from asyncobj._api.plans import Plan, Task
-from asyncobj._api.sessions import Session
-from asyncobj._call import results
-from asyncobj._call.call import Delivery
-from asyncobj._call.future import failed, finished, future_of
-from asyncobj._call.options import Handle
-from asyncobj._call.receipt import Receipt
-from asyncobj._call.transport import Work
-from asyncobj._codec.dump import Capture
-from asyncobj._compat import devices, torch_private
-from asyncobj._protocol.requests import Contribution, Failure, Request
+from asyncobj._api.checks import Device
+from asyncobj._api.handle import ChannelBase, Handle, handle_for, override
+from asyncobj._call.call import Call
+from asyncobj._call.future import finished, future_of
+from asyncobj._call.options import Timeout, seconds
+from asyncobj._call.promise import hand_over
+from asyncobj._call.results import Builder
+from asyncobj._call.session import Session
+from asyncobj._compat.torch_private import eager
+from asyncobj._protocol.operations import FORFEIT, Operation, Receivers
+from asyncobj._protocol.requests import EVERYONE, MAX_TAG, Action, Collective, Receive, Send
 from asyncobj._runtime import call_site
-from asyncobj._runtime.failures import describe, detach
 
-P = ParamSpec("P")
-R = TypeVar("R")
+Target = ChannelBase | dist.ProcessGroup | None
+# What a call does, the objects that it sends by destination, and how it builds its result.
+Checked = tuple[Action, Mapping[int, object], Builder]
+Check = Callable[[Handle, Session], Checked]
+# A call's own `weights_only`, `map_location` and `device`.
+Overrides = tuple[bool, Device, Device]
 
-_NO_SPAN = contextlib.nullcontext()
+T = TypeVar("T")
 
 
 def start(
-    plan: Plan[object], session: Session, begun: list[Delivery], origin: Work | None = None
-) -> Delivery:
-    """Check, encode and submit on this thread. The delivery then decodes and finishes."""
-    task = plan.check(session)
-    delivery = _prepare(plan, session, task, checks.seconds(plan.timeout), origin)
-    begun.append(delivery)
+    group: Target,
+    name: str,
+    timeout: Timeout,
+    check: Check,
+    async_op: bool = True,
+    overrides: Overrides | None = None,
+    forfeit: Callable[[Handle, Session], Action | None] = lambda _, __: Collective(FORFEIT),
+) -> Any:
+    """Make a collective or a send. `forfeit` gives the action that tells others of a failure."""
+    calls: list[Call] = []
     try:
-        contribution = _encode(delivery, task, session)
-    except Exception as error:
-        # This call fails now, and the failure travels as data so that the others' calls fail too.
-        contribution = _forfeit(delivery, session, error)
-        delivery.fail(detach(error))
-    session.transport.submit(delivery.work, contribution)  # It moves the sizes, then the payloads.
-    return delivery
+        result = _run(calls, group, name, timeout, check, async_op, overrides)
+        return result if async_op else None
+    except BaseException as error:
+        _take_turn(calls, group, name, forfeit, error)
+        raise
 
 
-def operation(make_plan: Callable[P, Plan[R]]) -> Callable[P, R]:
-    """Turn a function that returns a plan into the public call that carries the plan out.
+def start_receive(
+    group: Target,
+    name: str,
+    timeout: Timeout,
+    check: Check,
+    async_op: bool = True,
+    overrides: Overrides | None = None,
+    non_member_result: int | None = None,
+) -> Any:
+    def take(calls: list[Call]) -> object:
+        return _run(calls, group, name, timeout, check, async_op, overrides, non_member_result)
 
-    Whatever is raised on the caller's thread, at whatever line, the call still takes its turn.
-    """
+    return hand_over([], take, Call.give_back)
 
-    @functools.wraps(make_plan)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        begun: list[Delivery] = []
-        try:
-            return _run(make_plan, args, kwargs, begun)
-        except BaseException as error:
-            _recover(make_plan, args, kwargs, begun, error)
-            raise
 
-    signature = inspect.signature(make_plan)
-    (returned,) = signature.return_annotation.__args__
-    call.__signature__ = signature.replace(return_annotation=returned)  # type: ignore[attr-defined]
+def start_service(
+    group: Target,
+    name: str,
+    timeout: Timeout,
+    check: Check,
+    run: Callable[[Call], T],
+    give_up: Callable[[Call, BaseException], object],
+) -> T:
+    """Make a collective that opens a channel of its own, and return what `run` makes of it."""
+    calls: list[Call] = []
+    try:
+        if not (opening := _submit(calls, group, name, timeout, check)):
+            raise ValueError(f"this process is not a member of the group, so it has no {name}")
+        return run(opening)
+    except BaseException as error:
+        _take_turn(calls, group, name, _forfeit_on_host, error)
+        if calls:
+            give_up(calls[0], error)
+        raise
+
+
+@eager
+def _run(
+    calls: list[Call],
+    group: Target,
+    name: str,
+    timeout: Timeout,
+    check: Check,
+    async_op: bool,
+    overrides: Overrides | None,
+    non_member_result: int | None = None,
+) -> object:
+    if not (call := _submit(calls, group, name, timeout, check, not async_op, overrides)):
+        call_site.warn(f"{name} does nothing on a rank that does not belong to the given group")
+        return finished(non_member_result) if async_op else non_member_result
+    if async_op:
+        return future_of(call)
+    call.wait()
+    return call.read()
+
+
+def _submit(
+    calls: list[Call],
+    group: Target,
+    name: str,
+    timeout: Timeout,
+    check: Check,
+    is_blocking: bool = False,
+    overrides: Overrides | None = None,
+) -> Call | None:
+    if sys.is_finalizing():
+        raise RuntimeError(f"{name} cannot run, because the interpreter is shutting down")
+    handle = handle_for(group)
+    if (session := handle.open()) is None:
+        return None
+    options = override(handle.options, *overrides) if overrides else handle.options
+    action, objects, builder = check(handle, session)
+    if options.context.name:
+        handle.require_host("a name", session)
+    call = Call(session, options, name, action, builder, seconds(timeout), is_blocking)
+    calls.append(call)
+    call.submit(objects)
     return call
 
 
-def start_for(origin: Work, handle: Handle, name: str, task: Task, timeout: float) -> Delivery:
-    """Make a call of the library's own, from any thread, as if the caller of `origin` had."""
-    assert handle.session
-    return start(Plan(handle, name, timeout, lambda _: task), handle.session, [], origin)
-
-
-@torch_private.eager
-def _run(
-    make_plan: Callable[..., Plan[object]], args: Any, kwargs: Any, begun: list[Delivery]
-) -> object:
-    plan = make_plan(*args, **kwargs)
-    if sys.is_finalizing():
-        raise RuntimeError(f"{plan.name} cannot run, because the interpreter is shutting down")
-    if (session := plan.handle.open()) is None:
-        return _as_outsider(plan)
-    if plan.refusal:
-        return failed(plan.refusal, plan.name)
-    delivery = start(plan, session, begun)
-    if plan.blocks:
-        result = delivery.wait()
-        return result if plan.returns_result else None
-    return plan.wrap(delivery) if plan.wrap else future_of(delivery.promise)
-
-
-@torch_private.eager
-def _recover(
-    make_plan: Callable[..., Plan[object]],
-    args: Any,
-    kwargs: Any,
-    begun: list[Delivery],
+@eager
+def _take_turn(
+    calls: list[Call],
+    group: Target,
+    name: str,
+    forfeit: Callable[[Handle, Session], Action | None],
     error: BaseException,
 ) -> None:
-    """Make sure that a call which has raised has taken its turn, or left its message."""
     if sys.is_finalizing():
         return
     # If the group or the peer is itself at fault, there is nobody to tell.
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
-        plan = make_plan(*args, **kwargs)
-        session = begun[0].session if begun else plan.handle.open()
-        if session is None:
-            return
-        if not begun and (action := plan.forfeit(session)):
-            begun.append(_prepare(plan, session, Task(action, {}, results.NOTHING), None))
-        for delivery in begun:
-            if isinstance(delivery.promise, Receipt):
-                delivery.take_back(error)
-            else:
-                session.transport.submit(delivery.work, _forfeit(delivery, session, error))
-                delivery.abandon()
+        if calls:
+            return calls[0].abandon(error)
+        handle = handle_for(group)
+        if (session := handle.open()) and (action := forfeit(handle, session)):
+            if handle.options.context.name:
+                handle.require_host("a name", session)
+            Call(session, handle.options, name, action).abandon(error)
 
 
-def _prepare(
-    plan: Plan[object],
-    session: Session,
-    task: Task,
-    timeout: float | None,
-    origin: Work | None = None,
-) -> Delivery:
-    options = plan.handle.options
-    if options.context.name:
-        plan.handle.require_host("a name", session)
-    if task.overrides:
-        options = dataclasses.replace(options, **task.overrides)
-    if timeout is None:
-        timeout = session.group_timeout() if options.timeout is None else options.timeout
-    site = origin.request.site if origin else call_site.find(known_depth=5)
-    request = Request(
-        task.action,
-        options.context,
-        plan.name,
-        site,
-        time.monotonic(),
-        timeout,
-        options.weights_only,
-    )
-    caller = origin.caller if origin else devices.caller()
-    delivery = Delivery(session, request, caller, options, task.rule, plan.blocks)
-    delivery.work.device = task.device
-    return delivery
+def _forfeit_on_host(_: Handle, session: Session) -> Action | None:
+    return Collective(FORFEIT) if session.kind == "host" else None
 
 
-def _encode(delivery: Delivery, task: Task, session: Session) -> Contribution:
-    options, trace = delivery.options, delivery.work.trace
-    if task.encoded is not None:
-        delivery.work.is_forfeit = isinstance(task.encoded, Failure)
-        return task.encoded
-    with trace.span("capture") if trace else _NO_SPAN:
-        captures = {}
-        for dst, obj in task.objects.items():
-            capture = captures[dst] = Capture(options.context.max_bytes)
-            capture.dump(obj, options.pickle_module, options.weights_only, task.each)
-        contribution = session.transport.pack(delivery.work, captures, options.copy)
-    if trace:
-        trace.bytes_out = sum(capture.nbytes for capture in captures.values())
-        trace.enter("sizes")
-    return contribution
+def collective(
+    session: Session, operation: Operation, obj: object, root: object, builder: Builder
+) -> Checked:
+    """Check a collective in which this rank gives `obj`, if the operation's row says so."""
+    root = checks.index(root, "root", session.size)
+    objects: dict[int, object] = {}
+    if operation.sends(session.rank, root):
+        if operation.receivers is Receivers.ONE_EACH:
+            objects = dict(enumerate(checks.one_per_rank(obj, session.size)))
+        else:
+            objects = {root if operation.receivers is Receivers.ROOT else EVERYONE: obj}
+    return Collective(operation, root), objects, builder
 
 
-def _forfeit(delivery: Delivery, session: Session, error: BaseException) -> Failure:
-    delivery.work.is_forfeit = not delivery.work.is_started
-    return Failure(session.rank, describe(error))
+def send_action(handle: Handle, session: Session, peer: object, tag: object) -> Send:
+    return Send(_peer(handle, session, peer, "destination"), _tag(handle, session, tag))
 
 
-def _as_outsider(plan: Plan[object]) -> object:
-    if plan.wrap:
-        raise ValueError(f"this process is not a member of the group, so it has no {plan.name}")
-    call_site.warn(f"{plan.name} does nothing on a rank that does not belong to the given group")
-    answer = -1 if plan.returns_result else None  # Torch's own receive gives this rank.
-    return answer if plan.blocks else finished(answer)
+def receive_action(handle: Handle, session: Session, peer: object, tag: object) -> Receive:
+    return Receive(_peer(handle, session, peer, "source"), _tag(handle, session, tag))
+
+
+def receive_any_action(handle: Handle, session: Session, tag: object) -> Receive:
+    handle.require_host("an any-source receive (Must specify global_rank or group_rank)", session)
+    return Receive(None, _tag(handle, session, tag))
+
+
+def _peer(handle: Handle, session: Session, peer: object, role: str) -> int:
+    rank = checks.index(peer, "peer", session.size)
+    if rank == session.rank:
+        torchs = f"Invalid {role} rank: {role} rank should not be the same as the rank of the "
+        handle.require_host(f"this rank as its own peer ({torchs}current process.)", session)
+    return rank
+
+
+def _tag(handle: Handle, session: Session, tag: object) -> int:
+    if tag != 0:
+        handle.require_host("a tag", session)
+    return checks.index(tag, "tag", MAX_TAG + 1)

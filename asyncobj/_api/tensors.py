@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from asyncobj._api import checks
-from asyncobj._api.channel import Channel, handle_of
+from asyncobj._api.channel import Channel
 from asyncobj._api.functions import Group
+from asyncobj._api.handle import handle_for
 from asyncobj._call.future import Future, finished, future_of
 from asyncobj._call.promise import Promise
 from asyncobj._compat import devices, torch_private
@@ -113,7 +114,7 @@ def all_gather_coalesced(
 
 def _members(group: Group, name: str) -> dist.ProcessGroup | None:
     channel = group if isinstance(group, Channel) else Channel(group, transport="host")
-    members = handle_of(channel).resolve_group()
+    members = handle_for(channel).resolve_group()
     if checks.is_non_member(members):
         call_site.warn(f"{name} does nothing on a rank that does not belong to the given group")
     return members
@@ -139,7 +140,7 @@ def _gather(
     if not async_op:
         result()
         return None
-    promise = Promise()
+    promise = Promise("an all-gather of tensors")
 
     def finish(error: Exception | None) -> None:
         try:
@@ -150,7 +151,7 @@ def _gather(
         except Exception as failure:
             error = detach(failure)
         if error is not None:
-            promise.fail(error, "an all-gather of tensors")
+            promise.fail(error)
 
     if work is None:
         used = [mine.device] if devices.is_accelerator(mine.device) else []

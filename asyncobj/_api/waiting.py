@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from asyncobj._api import checks
-from asyncobj._call.future import Future, promise_of, ringer
-from asyncobj._call.promise import Promise
+from asyncobj._call.future import Future, promise_of
+from asyncobj._call.options import Timeout, seconds
+from asyncobj._call.promise import Callback, Promise, call_on
 from asyncobj._compat import devices, torch_private
 from asyncobj._runtime import completion
 
 F = TypeVar("F", bound="torch.futures.Future[Any]")
 
 
-def as_completed(futures: Iterable[F], timeout: checks.Timeout = None) -> Iterator[F]:
+def as_completed(futures: Iterable[F], timeout: Timeout = None) -> Iterator[F]:
     """Yield futures as they finish, as `concurrent.futures.as_completed` does.
 
     Args:
@@ -39,7 +39,7 @@ def as_completed(futures: Iterable[F], timeout: checks.Timeout = None) -> Iterat
         >>> sum(future.wait() for future in as_completed(futures))
         3
     """
-    limit = checks.seconds(timeout)
+    limit = seconds(timeout)
     give_up_at = time.monotonic() + (math.inf if limit is None else limit)
     unfinished = {id(future): future for future in futures}
     for future in unfinished.values():
@@ -53,9 +53,8 @@ def _as_completed(unfinished: dict[int, F], give_up_at: float) -> Iterator[F]:
     total = len(unfinished)
     watched = {key: (_follow(f), partial(finished.put, key)) for key, f in unfinished.items()}
     try:
-        for key in watched:
-            watched[key][0].poll()
-            watched[key][0].listen(watched[key][1])
+        for promise, listener in watched.values():
+            listener() if promise.poll() else promise.listen(listener)
         while unfinished:
             left = max(0.0, give_up_at - time.monotonic())
             try:
@@ -111,49 +110,48 @@ class _Wrapped(asyncio.Future[Any]):
         super().__init__(loop=asyncio.get_running_loop())
         self._source = source
         self._promise = _follow(source)
-        self._alarms: set[asyncio.Future[None]] = set()
-        self._has_rung = False
-        self._ring = ringer(self.get_loop(), self._on_ring)
-        self._promise.begin_await(self._ring)
+        self._sleeps: set[asyncio.Future[None]] = set()  # One for each task that awaits this.
+        self._is_ready = False
+        self._wake: Callback = partial(call_on, self.get_loop(), self._on_ready)
+        self._promise.begin_await(self._wake)
 
     def cancel(self, msg: Any = None) -> bool:
         if not super().cancel(msg):
             return False
-        self._promise.end_await(self._ring, is_cancelled=True)
-        self._sound_alarms()
+        self._promise.end_await(self._wake)
+        self._resume_tasks()
         return True
 
     def __await__(self) -> Generator[Any, None, Any]:
-        if not self.done() and not self._has_rung:
-            self._alarms.add(alarm := self.get_loop().create_future())
+        if not self.done() and not self._is_ready:
+            self._sleeps.add(sleep := self.get_loop().create_future())
             try:
-                yield from alarm
+                yield from sleep
             except asyncio.CancelledError:
                 self.cancel()
                 raise
             finally:
-                self._alarms.discard(alarm)
+                self._sleeps.discard(sleep)
         self._read()
         return self.result()
 
     __iter__ = __await__
 
-    def _on_ring(self) -> None:
-        self._has_rung = True
-        if self._alarms:
-            self._sound_alarms()
+    def _on_ready(self) -> None:
+        self._is_ready = True
+        if self._sleeps:
+            self._resume_tasks()
         else:
             self._read()
 
-    def _sound_alarms(self) -> None:
-        for alarm in self._alarms:
-            if not alarm.done():
-                alarm.set_result(None)
+    def _resume_tasks(self) -> None:
+        for sleep in self._sleeps:
+            if not sleep.done():
+                sleep.set_result(None)
 
     def _read(self) -> None:
         if not self.done():
             try:
-                self._promise.poll()
                 # Reading a future here makes this thread's stream wait for its tensors.
                 is_work = isinstance(self._source, dist.Work)
                 self.set_result(self._promise.read() if is_work else self._source.wait())
@@ -161,24 +159,24 @@ class _Wrapped(asyncio.Future[Any]):
                 self.set_exception(RuntimeError(f"the future failed with {error!r}"))
             except BaseException as error:
                 self.set_exception(error)
-            self._promise.end_await(self._ring, is_cancelled=False)
-        self._ring = lambda: None  # The bound method would be a cycle that holds the result.
+            self._promise.end_await(self._wake)
+        self._wake = lambda: None  # The bound method would be a cycle that holds the result.
 
 
 def _follow(x: Any) -> Promise:
     """Return a promise that is done when `x` is."""
     if isinstance(x, Future):
         return promise_of(x)
-    promise = Promise()
+    promise = Promise("a Work")
     if isinstance(x, torch_private.NativeFuture):
         x.add_done_callback(lambda _: promise.succeed())
         return promise
 
     def finish(error: Exception | None) -> None:
         try:
-            promise.fail(error, "a Work") if error else promise.succeed(completion.value_of(x))
+            promise.fail(error) if error else promise.succeed(completion.value_of(x))
         except Exception as failure:
-            promise.fail(failure.with_traceback(None), "a Work")
+            promise.fail(failure.with_traceback(None))
 
     stream = devices.caller().stream
     completion.after([x], devices.CPU if stream is None else stream.device, finish, keep=None)

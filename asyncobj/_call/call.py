@@ -1,220 +1,268 @@
-"""The second half of a call: from what the transport brings to the promise's outcome.
+"""One call on one rank: pickle, sizes, payload, unpickle.
 
-Who unpickles depends on the call. A blocking collective does so on its caller's thread, as torch's
-does. Small built-in data is loaded wherever it arrives, since that runs none of the user's code and
-is quicker than a hand-over. All else goes to a worker.
+The caller builds a `Call`, pickles its objects and commits it by `Transport.submit`. If anything is
+raised before that, a failure is committed in their place, so the call takes its turn all the same.
+The transport then moves the sizes and the payloads, and ends with `deliver`.
+
+Small built-in data is loaded on the thread that delivers it, since that runs none of the user's
+code. A blocking collective unpickles anything else on its caller's thread, as torch's does. Other
+calls use a worker.
+
+A receive only offers its outcome while it is being awaited. Whoever first sees that accepts it. A
+cancellation before then withdraws the receive, and the message goes to the next one.
 """
 
 import threading
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, cast
+import time
+from collections.abc import Mapping
+from typing import cast
 
-from asyncobj._api.sessions import Session
-from asyncobj._call.loading import Contents, Loaded, load_fully, load_quickly, on_worker
+from asyncobj._call.loading import Contents, Unpickling, load_plain
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
-from asyncobj._call.receipt import Receipt
-from asyncobj._call.results import Builder
-from asyncobj._call.transport import Work
-from asyncobj._codec.interpreter import with_quick_switches
-from asyncobj._compat import devices, torch_private
-from asyncobj._protocol import requests
-from asyncobj._protocol.requests import Receive, Request
-from asyncobj._runtime import trace
-from asyncobj._runtime.failures import Failed, detach
+from asyncobj._call.results import NOTHING, Builder, Objects
+from asyncobj._call.session import Session
+from asyncobj._codec.dump import Capture
+from asyncobj._compat import devices
+from asyncobj._errors import ClosedError, name_ranks
+from asyncobj._protocol.matching import Message
+from asyncobj._protocol.requests import (
+    Action,
+    Collective,
+    Contribution,
+    Failure,
+    Received,
+    Request,
+    Send,
+)
+from asyncobj._runtime import call_site, trace, workers
+from asyncobj._runtime.failures import Failed, describe, detach
+
+_IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is importing.
 
 
-class _Unpickled(NamedTuple):
-    """Kept on a message, so that a later receive with the same options need not load it again."""
+class Call(Promise):
+    phase = "sizes"
+    is_forfeit = False  # Whether it only tells other ranks that this one has failed.
+    is_given_back = False
+    # The transport writes these two, and nothing else here.
+    is_started = False  # An interrupted call submits again, and then this tells the two apart.
+    message: Message | None = None  # What a receive was given, in case it is withdrawn.
 
-    options: tuple[object, ...]
-    promise: Promise
-    loading: threading.Lock  # Nobody waits for this. Whoever holds it does the work.
+    _is_committed = False
+    _is_released = False  # Whether the transport has let go of the call and of its memory.
+    _unpickling: Unpickling | None = None
+    _unpickles_on_waiter = False
+    _offered: Outcome | None = None
 
-
-class Delivery:
     def __init__(
         self,
         session: Session,
-        request: Request,
-        caller: devices.Caller,
         options: Options,
-        rule: Builder,
-        is_blocking: bool,
+        name: str,
+        action: Action,
+        builder: Builder = NOTHING,
+        timeout: float | None = None,
+        is_blocking: bool = False,
+        parent: "Call | None" = None,
     ) -> None:
+        """A call that the library makes for a `parent` has that one's call site and device."""
+        if timeout is None:
+            timeout = session.group_timeout() if options.timeout is None else options.timeout
+        site = parent.request.site if parent else call_site.find()
+        self.request: Request = Request(
+            action, options.context, name, site, time.monotonic(), timeout, options.weights_only
+        )
+        super().__init__(self.request)
         self.session = session
         self.options = options
-        self.work = work = Work(session.transport, request, caller, self._on_finish)
-        if type(request.action) is Receive:
-            self.promise: Promise = Receipt(request, partial(_give_back, session, work))
-        else:
-            self.promise = Promise()
-        self.promise.call = work
-        work.is_blocking = is_blocking
-        if trace.is_wanted():
-            self.promise.trace = work.trace = trace.Trace(request.name, str(request))
-        self._rule = rule
+        self.caller: devices.Caller = parent.caller if parent else devices.caller()
+        self.is_blocking = is_blocking
+        self.is_withdrawable = not isinstance(action, (Collective, Send))
+        self._builder = builder
         self._thread = threading.get_ident()
+        if trace.is_wanted():
+            self.trace = trace.Trace(name, str(self.request))
 
-    def wait(self) -> object:
-        """Block for the result, as the blocking form of a call does."""
-        if tracer := self.work.trace:
-            tracer.follow(None, until=trace.PHASES.index("unpickle"))
-            with tracer.span("unpickle"):
-                return self._wait()
-        return self._wait()
-
-    def _wait(self) -> object:
-        self.promise.wait(None)
-        value = self.promise.read()
-        if isinstance(self.promise, Receipt):
-            return value
-        contents = cast(Contents, value)
-        loaded = load_quickly(self.work, self.options, contents)
-        return self._build(loaded or self._load(contents, may_import=True)).value
-
-    def fail(self, error: BaseException) -> None:
-        self._settle(Outcome(failed=Failed(error, self.work.request)))
-
-    def abandon(self) -> None:
-        """The call has raised, so nobody will read its promise."""
-        self.work.settle()
-        if self.promise.outcome:
-            self.promise.ignore()
-
-    def take_back(self, error: BaseException) -> None:
-        """A receive has raised. Unless that was its outcome, the message is for the next one."""
-        assert isinstance(self.promise, Receipt)
-        outcome = self.promise.outcome
-        if not (outcome and outcome.failed and type(error) is type(outcome.failed.copy)):
-            self.promise.withdraw(even_if_committed=True)
-
-    def _on_finish(self, outcome: requests.Received) -> None:
-        """Take the transport's outcome, on a library thread unless this call is a blocking one."""
-        if isinstance(outcome, Exception):
-            return self.fail(outcome)
-        if isinstance(outcome, int):
-            self._end_trace()
-            return self._settle(Outcome(outcome))
-        self.work.enter("unpickle")
-        sources = self._rule.sources
-        contents = {
-            src: outcome[src] for src in sorted(outcome) if sources is None or src in sources
-        }
-        if isinstance(self.promise, Receipt):
-            self._receive(contents, self.promise)
-        elif self.work.is_blocking:
-            self.work.settle()
-            self.promise.succeed(contents)
-        elif not self._rule.runs_user_code and (
-            loaded := load_quickly(self.work, self.options, contents)
-        ):
-            self._settle(self._build_or_fail(loaded))
-        else:
-            on_worker(partial(self._finish, contents), self.promise, self._thread)
-
-    def _finish(self, contents: Contents, may_import: bool) -> None:
-        outcome = self._caught(lambda: self._build(self._load(contents, may_import)))
-        self._settle(_unless_interrupted(outcome))
-
-    def _caught(self, make_outcome: Callable[[], Outcome]) -> Outcome:
+    def submit(self, objects: Mapping[int, object]) -> None:
+        """Pickle the objects, which are by destination, and commit the call."""
         try:
-            return make_outcome()
-        except BaseException as error:
-            return Outcome(failed=Failed(detach(error), self.work.request))
+            contribution = self._pickle(objects)
+        except Exception as error:
+            # This call fails now, and the failure travels as data so that the others' calls fail.
+            contribution = Failure(self.session.rank, describe(error))
+            self._end(Outcome(failed=Failed(detach(error))))
+        self.commit(contribution)
 
-    def _settle(self, outcome: Outcome) -> None:
-        self.work.settle()
-        self.promise.settle(outcome)
+    def commit(self, contribution: Contribution) -> None:
+        self.is_forfeit = type(contribution) is Failure
+        self.session.transport.submit(self, contribution)
+        self._is_committed = True
 
-    def _receive(self, contents: Contents, receipt: Receipt) -> None:
-        """Unpickle a message once, however many receives are withdrawn while that goes on."""
-        # Loading built-in data twice would change nothing.
-        if loaded := load_quickly(self.work, self.options, contents):
-            return self._offer(receipt, Outcome(loaded))
-        message, options = self.work.message, self.options
-        assert message
-        key = options.map_location, options.pickle_module, self.work.caller.device_index
-        note = cast(_Unpickled | None, message.unpickled)
-        if note is None or note.options != key:
-            note = message.unpickled = _Unpickled(key, Promise(), threading.Lock())
-        unpickled = note.promise
-        # Each receive asks anew, since the one that made the note may have been interrupted here.
-        if unpickled.outcome is None:
-            on_worker(partial(self._unpickle, contents, note), receipt, self._thread)
-        unpickled.listen(lambda: self._offer(receipt, cast(Outcome, unpickled.outcome)))
+    def abandon(self, error: BaseException) -> None:
+        """A collective or a send has raised. It takes its turn, and nobody wants its result."""
+        self._builder, self.is_blocking = NOTHING, False
+        self.ignore()
+        if not self._is_committed:
+            self.commit(Failure(self.session.rank, describe(error)))
+        elif self._unpickling:
+            self._end(Outcome())
 
-    def _unpickle(self, contents: Contents, note: _Unpickled, may_import: bool) -> None:
-        if not note.loading.acquire(blocking=False):
-            return
-        try:
-            if note.promise.outcome is None:
-                outcome = self._caught(lambda: Outcome(self._load(contents, may_import)))
-                if outcome.failed:
-                    outcome.failed.mark_read()
-                note.promise.settle(_unless_interrupted(outcome))
-        finally:
-            note.loading.release()
+    def status(self) -> str:
+        transport = self.session.transport
+        ranks = transport.waiting_for(self.request) if self.phase != "unpickle" else None
+        whom = f" ({name_ranks(ranks)})" if ranks else ""
+        return f"{self.request}, waiting for {self.phase}{whom}"
 
-    def _offer(self, receipt: Receipt, unpickled: Outcome) -> None:
-        def commit() -> Outcome:
-            if unpickled.failed:
-                return Outcome(failed=Failed(unpickled.failed.take(), self.work.request))
-            return self._build_or_fail(cast(Loaded, unpickled.value))
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+        if self.trace:
+            self.trace.enter(phase)
+            self._wake()  # A waiting thread draws the phases for the profiler.
 
-        self.work.settle()
-        receipt.offer(commit)
+    def deliver(self, received: Received, is_held: bool = False) -> None:
+        """Take what the transport has brought. Only the first counts, so any thread may repeat it.
 
-    def _load(self, contents: Contents, may_import: bool) -> Loaded:
-        return load_fully(self.work, self.options, contents, may_import)
-
-    def _build(self, loaded: Loaded) -> Outcome:
-        request, caller = self.work.request, self.work.caller
-        readiness = loaded.readiness
-        if self._rule.runs_user_code:
-            with (
-                torch_private.real_tensors(caller.grad_enabled),
-                caller.on_stream(),
-            ):
-                value = with_quick_switches(partial(self._rule.build, request, loaded.objects))
-                readiness = devices.mark_result(
-                    value, tensors=readiness.tensors if readiness else ()
-                )
-        else:
-            value = self._rule.build(request, loaded.objects)
-        self._end_trace()
-        return Outcome(value, readiness=readiness)
-
-    def _build_or_fail(self, loaded: Loaded) -> Outcome:
-        """Apply a rule that only fills a list, on a thread that may be interrupted.
-
-        A fault of the objects or of the list comes again at a second try, and is the outcome. An
-        interruption does not, and is raised. The user's code must not run twice, so for that
-        `_unless_interrupted` has to go by the exception's type.
+        With `is_held`, the transport still has a use for the call, and `release` will follow.
         """
-        try:
-            return self._build(loaded)
-        except BaseException:
-            if (outcome := self._caught(partial(self._build, loaded))).failed:
-                return outcome
-            raise
+        if not is_held:
+            self.release()
+        if ended := self._offered or self._decided:
+            self._end(ended)
+        elif self._unpickling:
+            self._start_unpickling()
+        elif isinstance(received, Exception):
+            self._end(Outcome(failed=Failed(received)))
+        elif isinstance(received, int):
+            self._end(Outcome(received))
+        else:
+            self._load(received)
 
-    def _end_trace(self) -> None:
-        """The call has succeeded. A promise that fails ends the trace by itself."""
-        if self.work.trace:
-            self.work.trace.end("done")
+    def release(self) -> None:
+        self._is_released = True
+        if self._offered:
+            self.session.transport.pending.pop(self.request, None)
 
+    def poll(self) -> Outcome | None:
+        if self._offered and not self.outcome:
+            self.settle(self._offered)
+        return self.outcome
 
-def _unless_interrupted(outcome: Outcome) -> Outcome:
-    """Ctrl-C in a waiter that was unpickling is raised there, and is not the call's outcome."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and outcome.failed and isinstance(outcome.failed.copy, KeyboardInterrupt):
-        raise outcome.failed.take()
-    return outcome
+    def withdraw(self) -> None:
+        if self.is_withdrawable and self._decide(withdrawn := self._withdrawn()) is withdrawn:
+            self.give_back()
 
+    def give_back(self) -> None:
+        if self.is_withdrawable and not self.is_given_back:
+            self.is_given_back = True
+            self.ignore()
+            decided = self._decide(self._withdrawn())
+            self.session.transport.withdraw(self)
+            self.deliver({})
+            self.settle(decided)
 
-def _give_back(session: Session, work: Work) -> None:
-    work.settle()
-    session.transport.withdraw(work)
-    work.release()
+    def take_message(self) -> Message | None:
+        """Return what a withdrawn receive was given, with whatever it has unpickled of it."""
+        message, self.message = self.message, None
+        if message and self._unpickling:
+            message.unpickled = self._unpickling
+        return message
+
+    def _is_ready(self) -> bool:
+        return self._offered is not None
+
+    def _pickle(self, objects: Mapping[int, object]) -> Contribution:
+        options, captures = self.options, {}
+        with self.trace.span("capture") if self.trace else trace.NO_SPAN:
+            for dst, obj in objects.items():
+                capture = captures[dst] = Capture(options.context.max_bytes)
+                capture.dump(obj, options.pickle_module, options.weights_only)
+            contribution = self.session.transport.pack(self, captures)
+        if self.trace:
+            self.trace.bytes_out = sum(capture.nbytes for capture in captures.values())
+            self.trace.enter("sizes")
+        return contribution
+
+    def _load(self, received: Contents) -> None:
+        self.enter("unpickle")
+        builder = self._builder
+        sources = received if builder.sources is None else received.keys() & builder.sources
+        contents = {src: received[src] for src in sorted(sources)}
+        objects = None if builder.combine and contents else load_plain(contents, self.options)
+        if objects is not None:
+            if self.trace:
+                self.trace.bytes_in = sum(map(len, contents.values()))
+            return self._end(builder.build(self.request, objects))
+        unpickling = Unpickling(self, contents, builder.combine)
+        earlier = self.message and self.message.unpickled
+        if isinstance(earlier, Unpickling) and earlier.settings == unpickling.settings:
+            unpickling = earlier
+        self.__dict__.setdefault("_unpickling", unpickling)
+        self._start_unpickling()
+
+    def _start_unpickling(self) -> None:
+        if self.is_blocking and not self.is_withdrawable:
+            self._leave_to_waiter()
+        else:
+            workers.submit(self._unpickle_on_worker)
+
+    def _leave_to_waiter(self) -> None:
+        self._unpickles_on_waiter = True
+        self._wake()
+
+    def _unpickle_on_worker(self) -> None:
+        # Unpickling may import a module that the caller is in the middle of, and only the caller's
+        # own thread can do that without waiting for it.
+        if is_importing := call_site.is_importing(self._thread):
+            self._leave_to_waiter()
+            give_up_at = time.monotonic() + (0 if self._awaits else _IMPORT_WAIT)
+            while is_importing and not self._offered and time.monotonic() < give_up_at:
+                time.sleep(0.001)
+                is_importing = call_site.is_importing(self._thread)
+        self._unpickle(may_import=not is_importing)
+
+    def _work(self) -> None:
+        if self.trace:
+            self.trace.draw()
+        if self._unpickles_on_waiter and not self._offered:
+            self._unpickle(may_import=True)
+
+    def _recover(self) -> None:
+        if self._offered:
+            self._end(self._offered)
+        elif self._unpickles_on_waiter and not self.is_blocking:
+            workers.submit(self._unpickle_on_worker)
+        super()._recover()
+
+    def _unpickle(self, may_import: bool) -> None:
+        assert self._unpickling
+        self._unpickling.run(may_import)
+        if self._unpickling.outcome:
+            self._build()
+        else:  # Another thread is at it.
+            self._unpickling.listen(self._build)
+
+    def _build(self) -> None:
+        assert self._unpickling and self._unpickling.outcome
+        objects, failed, readiness, _ = self._unpickling.outcome
+        if self._offered:
+            self._end(self._offered)
+        elif failed:
+            self._end(Outcome(failed=Failed(failed.take())))
+        else:
+            built = self._builder.build(self.request, cast(Objects, objects))
+            self._end(built._replace(readiness=readiness))
+
+    def _end(self, outcome: Outcome) -> None:
+        offered = self.__dict__.setdefault("_offered", outcome)
+        if self._is_released:
+            self.session.transport.pending.pop(self.request, None)
+        if self.is_withdrawable and self._awaits:
+            self._wake()
+        else:
+            self.settle(offered)
+
+    def _withdrawn(self) -> Outcome:
+        failed = Failed(ClosedError(f"{self.request} was withdrawn: its await was cancelled"))
+        failed.mark_read()
+        return Outcome(failed=failed)

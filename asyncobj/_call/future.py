@@ -1,17 +1,15 @@
 """The reading end of a call: a torch future that can time out, be interrupted and be awaited."""
 
-import asyncio
-import contextlib
 import math
-import time
-from collections.abc import Callable, Generator, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from asyncobj._api.checks import Timeout, seconds
-from asyncobj._call.promise import Outcome, Promise
+from asyncobj._call.options import Timeout, seconds
+from asyncobj._call.promise import Outcome, Promise, hand_over
 from asyncobj._compat import devices as accelerators
 from asyncobj._compat import torch_private
 from asyncobj._runtime import completion, workers
@@ -35,8 +33,10 @@ class Future(torch.futures.Future[T]):
         ['hello']
     """
 
+    _devices: Sequence[torch.device] = ()
+
     def __init__(self, *, devices: Sequence[int | str | torch.device] | None = None) -> None:
-        self._attach(Promise())
+        self._attach(Promise("a future"))
         self._devices = [d for d in map(torch.device, devices or ()) if d.type != "cpu"]
 
     def done(self) -> bool:
@@ -49,7 +49,9 @@ class Future(torch.futures.Future[T]):
             >>> Future().done()
             False
         """
-        return self._promise.poll() is not None
+        if is_done := self._promise.poll() is not None:
+            self._promise.is_read = True
+        return is_done
 
     def wait(self, timeout: Timeout = None) -> T:
         """Block until the call has ended. Ctrl-C interrupts the wait and harms nothing.
@@ -68,15 +70,8 @@ class Future(torch.futures.Future[T]):
             >>> Channel().broadcast(7).wait(timeout=10)
             7
         """
-        try:
-            return _wait(self, self._promise, seconds(timeout))  # type: ignore[return-value]
-        except BaseException as error:
-            outcome = self._promise.outcome
-            if not (isinstance(error, TimeoutError) or (outcome and outcome.failed)):
-                self._promise.interrupted(self)
-            elif outcome and self._promise.publisher:  # This may have been just about to publish.
-                workers.submit(self._promise.publish)
-            raise
+        give_back = partial(self._give_back_if_dropped, self._promise.is_read)
+        return hand_over([self._promise], partial(self._wait, timeout), give_back)
 
     def value(self) -> T:
         """Read a future that is done.
@@ -95,7 +90,7 @@ class Future(torch.futures.Future[T]):
         if not self.done():
             raise RuntimeError(f"value() needs a future that is done, not {self!r}; use wait()")
         if self._promise.trace:
-            self._promise.trace.follow(0)
+            self._promise.trace.stop_drawing()
         return self._promise.read()  # type: ignore[return-value]
 
     def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
@@ -111,7 +106,7 @@ class Future(torch.futures.Future[T]):
             >>> Channel().all_gather(3).then(lambda done: sum(done.value())).wait()
             3
         """
-        chained = Promise()
+        chained = Promise("a callback")
         future: Future[S] = future_of(chained)
 
         def run(done: "Future[T]") -> None:
@@ -119,7 +114,7 @@ class Future(torch.futures.Future[T]):
                 value = callback(done)
                 outcome = Outcome(value, readiness=accelerators.mark_result(value))
             except BaseException as error:
-                outcome = Outcome(failed=Failed(detach(error), "a callback"))
+                outcome = Outcome(failed=Failed(detach(error)))
             chained.settle(outcome)
             chained.publish()
 
@@ -151,7 +146,7 @@ class Future(torch.futures.Future[T]):
             except Exception:
                 logger.exception("a callback of %r raised", self)
 
-        if self.done():
+        if promise.poll():
             run()
         else:
             promise.listen(partial(workers.submit, run, is_callback=True))
@@ -192,16 +187,16 @@ class Future(torch.futures.Future[T]):
         """
         if not isinstance(result, BaseException):
             raise TypeError(f"set_exception takes an exception, not {type(result).__name__}")
-        self._complete(Outcome(failed=Failed(result, "a future")))
+        self._complete(Outcome(failed=Failed(result)))
 
     def __await__(self) -> Generator[Any, None, T]:
-        yield from done_within(self._promise).__await__()
+        yield from self._promise.wait_async()
         return self.value()
 
     def __repr__(self) -> str:
-        call, outcome = self._promise.call, self._promise.outcome
+        outcome = self._promise.outcome
         if outcome is None:
-            return f"<asyncobj.Future {call.status() if call else 'pending'}>"
+            return f"<asyncobj.Future {self._promise.status()}>"
         if outcome.failed:
             return f"<asyncobj.Future failed: {type(outcome.failed.copy).__name__}>"
         return "<asyncobj.Future done>"
@@ -209,28 +204,44 @@ class Future(torch.futures.Future[T]):
     def _attach(self, promise: Promise) -> None:
         torch_private.NativeFuture.__init__(self, [])
         self._promise = promise
-        self._devices = []
         promise.publisher = self._publish
-        if promise.outcome is not None:
-            promise.publish()
+        promise.publish()
+
+    @torch_private.eager
+    def _wait(self, timeout: Timeout, offered: list[Promise]) -> T:
+        limit = seconds(timeout)
+        if not self._promise.wait(math.inf if limit is None else limit):
+            offered.clear()
+            raise TimeoutError(f"still waiting after {limit:g} s: {self!r}")
+        return self._promise.read()  # type: ignore[return-value]
+
+    def _give_back_if_dropped(self, was_read: bool, promise: Promise) -> None:
+        """After Ctrl-C the user may read this future again, or else drop it and receive anew."""
+        if promise.is_withdrawable and not was_read:
+            promise.is_read = False
+            weakref.finalize(self, _give_back_unless_read, promise).atexit = False
+            if promise.publisher:  # From now on the promise must not keep this future alive.
+                promise.publisher = partial(_publish_if_alive, weakref.ref(self))
 
     def _complete(self, outcome: Outcome) -> None:
-        publisher = self._promise.take_publisher()  # This thread publishes, as it does in torch.
+        self._promise.publisher = None  # This thread publishes, as it does in torch.
         is_first = self._promise.settle(outcome)
-        if publisher and self._promise.outcome:
-            publisher(self._promise.outcome)
+        assert self._promise.outcome
+        self._publish(self._promise.outcome)
         if not is_first:
             raise RuntimeError("a future can be completed only once")
 
     def _publish(self, outcome: Outcome) -> None:
-        value, failed, readiness = outcome
-        on_read = failed.raise_copy if failed else readiness and readiness.order_reader
-        complete = partial(torch_private.complete_future, self, value, on_read or None)
+        value, failed, readiness, _ = outcome
+        needs_hook = failed or readiness or self._promise.is_withdrawable
+        on_read = partial(_read_for_torch, self._promise) if needs_hook else None
+        steps = torch_private.completion_steps(self, value, on_read)
+        steps = self.__dict__.setdefault("_completion_steps", steps)
         # DDP reads a hook's tensors from C++, where no stream can be told to wait for them.
         if readiness and readiness.events and _is_tensors(value):
-            completion.when(readiness.has_run, lambda _: complete())
+            completion.when(readiness.has_run, lambda _: _run(steps))
         else:
-            complete()
+            _run(steps)
 
 
 def future_of(promise: Promise) -> Future[Any]:
@@ -249,55 +260,27 @@ def finished(value: T) -> Future[T]:
     return future_of(promise)
 
 
-def failed(error: BaseException, origin: object) -> Future[Any]:
-    promise = Promise()
-    promise.fail(error, origin)
-    return future_of(promise)
+def _read_for_torch(promise: Promise, value: object) -> None:
+    assert promise.outcome
+    promise.is_read = True
+    if failed := promise.outcome.failed:
+        failed.raise_copy()
+    promise.read()
 
 
-async def done_within(promise: Promise, limit: float = math.inf) -> bool:
-    """Await a promise, and return whether it was done in time. Cancelling withdraws a receive."""
-    if promise.poll() is not None:
-        return True
-    loop = asyncio.get_running_loop()
-    alarm = loop.create_future()
-
-    def sound() -> None:
-        if not alarm.done():
-            alarm.set_result(None)
-
-    ring = ringer(loop, sound)
-    timer = loop.call_later(limit, sound) if limit < math.inf else None
-    try:
-        promise.begin_await(ring)
-        await alarm
-        return promise.poll() is not None
-    finally:
-        promise.end_await(ring, is_cancelled=promise.outcome is None)
-        if timer:
-            timer.cancel()
+def _give_back_unless_read(promise: Promise) -> None:
+    if not promise.is_read:
+        promise.give_back()
 
 
-def ringer(loop: asyncio.AbstractEventLoop, sound: Callable[[], object]) -> Callable[[], None]:
-    """Return a listener, for any thread, that calls `sound` on `loop`."""
-
-    def ring() -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(sound)
-
-    return ring
+def _publish_if_alive(future: "weakref.ref[Future[Any]]", outcome: Outcome) -> None:
+    if alive := future():
+        alive._publish(outcome)
 
 
-@torch_private.eager
-def _wait(future: Future[T], promise: Promise, limit: float | None) -> object:
-    left = limit
-    if promise.trace:
-        began = time.monotonic()
-        promise.trace.follow(limit)
-        left = limit and max(0.0, limit - (time.monotonic() - began))
-    if promise.wait(left) is None:
-        raise TimeoutError(f"still waiting after {limit:g} s: {future!r}")
-    return promise.read()
+def _run(steps: Iterator[object]) -> None:
+    for _ in steps:
+        pass
 
 
 def _is_tensors(value: object) -> bool:

@@ -1,102 +1,99 @@
 """Turns what a transport has brought into objects, under the caller's options and modes."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from asyncobj._call.options import Options
-from asyncobj._call.promise import Promise
+from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Objects
-from asyncobj._call.transport import Arrived, Work
 from asyncobj._codec import inline, load
+from asyncobj._codec.interpreter import with_quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import agreement
-from asyncobj._protocol.requests import Content
-from asyncobj._runtime import call_site, workers
+from asyncobj._runtime import workers
+from asyncobj._runtime.failures import detach
+
+if TYPE_CHECKING:
+    from asyncobj._call.call import Call
 
 END = object()  # This is what an empty message stands for. It ends a rank's stream of items.
 
-_IMPORT_PATIENCE = 1.0  # How long a worker leaves unpickling to a caller that is importing.
-
-Contents = Mapping[int, Content]
-
-
-class Loaded(NamedTuple):
-    objects: Objects
-    readiness: devices.Readiness | None = None
+# By source: `bytes` for an inline object, or else a payload that has a method `segments`.
+Contents = Mapping[int, Any]
 
 
-def load_quickly(work: Work, options: Options, contents: Contents) -> Loaded | None:
+def load_plain(contents: Contents, options: Options) -> Objects | None:
     """Load small built-in data, which is safe on any thread. Return None for anything else."""
     objects: Objects = {}
-    max_bytes, nbytes = work.request.context.max_bytes, 0
+    nbytes, limit = 0, min(options.context.max_bytes, load.LARGE_PICKLE)
     for src, content in contents.items():
-        if content == b"":
-            return Loaded({src: END})
-        if type(content) is not bytes or len(content) > max_bytes or options.weights_only:
+        if type(content) is not bytes or (nbytes := nbytes + len(content)) > limit:
             return None
-        if (nbytes := nbytes + len(content)) >= load.LARGE_PICKLE:
+        if not content:
+            return {src: END}
+        if options.weights_only or (obj := inline.load_plain(content)) is inline.NOT_PLAIN:
             return None
-        try:
-            objects[src] = load.load_builtins(content)
-        except Exception:
-            return None
-    if work.trace:
-        work.trace.bytes_in = nbytes
-    return Loaded(objects)
+        objects[src] = obj
+    return objects
 
 
-def load_fully(work: Work, options: Options, contents: Contents, may_import: bool) -> Loaded:
-    """Load any objects. This may run the user's code and wait for copies to a device."""
-    request, caller = work.request, work.caller
-    arrival = load.Loader(
-        options.map_location, caller, options.pickle_module, options.weights_only, may_import
-    )
-    with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
-        encoded = {src: _segments(content) for src, content in contents.items()}
-        sizes = {src: sum(map(len, segments)) for src, segments in encoded.items()}
-        for src, nbytes in sizes.items():
-            if refusal := agreement.check_size(nbytes, request.context.max_bytes):
-                raise agreement.refusal_error(request, src, refusal)
-        if work.trace:
-            work.trace.bytes_in = sum(sizes.values())
-        objects = dict(zip(encoded, arrival.load_all(list(encoded.values())), strict=True))
-    return Loaded(objects, arrival.readiness)
+class Unpickling(Promise):
+    """Loads a call's objects once, which may run the user's code and wait for copies to a device.
 
-
-def on_worker(job: Callable[[bool], None], promise: Promise, calling_thread: int) -> None:
-    """Run a job that unpickles for `promise`. It is told whether it may wait for import locks."""
-
-    def run() -> None:
-        if not call_site.is_importing(calling_thread):
-            job(True)
-        elif not _leave_to_waiter(run_on_waiter, promise, calling_thread):
-            job(not call_site.is_importing(calling_thread))
-
-    def run_on_waiter() -> None:
-        try:
-            job(True)
-        except BaseException:
-            on_worker(job, promise, calling_thread)  # The waiter was interrupted, so start over.
-            raise
-
-    workers.submit(run)
-
-
-def _leave_to_waiter(chore: Callable[[], None], promise: Promise, calling_thread: int) -> bool:
-    """Return whether a thread that waits for `promise` has taken the chore.
-
-    Unpickling may import a module that the caller is in the middle of, and only the caller's own
-    thread can do that without waiting for it.
+    A message keeps this when its receive is withdrawn, for a next one that has the same `settings`.
     """
-    promise.offer_chore(chore)
-    give_up_at = time.monotonic() + (0 if promise.awaits else _IMPORT_PATIENCE)
-    while promise.has_chore() and time.monotonic() < give_up_at:
-        time.sleep(0.001)
-        if not call_site.is_importing(calling_thread):
-            break
-    return promise.take_chore() is None
+
+    def __init__(
+        self, call: "Call", contents: Contents, combine: Callable[[Objects], object] | None
+    ) -> None:
+        super().__init__()
+        self._request, self._options, self._caller = call.request, call.options, call.caller
+        self._calls_trace = call.trace
+        self._contents = contents
+        self._combine = combine
+        self._running: dict[str, object] = {}
+        options = call.options
+        self.settings = options.map_location, options.pickle_module, call.caller.device_index
+
+    def run(self, may_import: bool) -> None:
+        """Load, unless another thread does. `may_import` says whether to wait for import locks."""
+        runner = object()
+        try:
+            if self._running.setdefault("runner", runner) is runner and not self._decided:
+                self.settle(self._load(may_import))
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and workers.is_main_thread():
+                self._recover()
+                raise  # This has interrupted a waiter, and is not the outcome.
+            self.fail(detach(error))
+        finally:
+            if self._running.get("runner") is runner:
+                self._running.clear()
+        if self._decided:
+            self._contents = {}
+
+    def _load(self, may_import: bool) -> Outcome:
+        request, options, caller = self._request, self._options, self._caller
+        loader = load.Loader(
+            options.map_location, caller, options.pickle_module, options.weights_only, may_import
+        )
+        with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
+            encoded = {src: _segments(content) for src, content in self._contents.items()}
+            sizes = {src: sum(map(len, segments)) for src, segments in encoded.items()}
+            for src, nbytes in sizes.items():
+                if refusal := agreement.check_size(nbytes, request.context.max_bytes):
+                    raise agreement.refusal_error(request, src, refusal)
+            if self._calls_trace:
+                self._calls_trace.bytes_in = sum(sizes.values())
+            objects = dict(zip(encoded, loader.load_all(list(encoded.values())), strict=True))
+            readiness = loader.readiness
+            if self._combine:
+                objects = {0: with_quick_switches(partial(self._combine, objects))}
+                tensors = readiness.tensors if readiness else ()
+                readiness = devices.mark_result(objects[0], tensors=tensors)
+        return Outcome(objects, readiness=readiness)
 
 
-def _segments(content: Content) -> Sequence[load.Segment]:
-    return inline.split(content) if type(content) is bytes else cast(Arrived, content).segments()
+def _segments(content: Any) -> Sequence[load.Segment]:
+    return inline.split(content) if type(content) is bytes else list(content.segments())

@@ -1,192 +1,268 @@
 """The writing end of a future: an outcome that is set once and never changes.
 
 Any thread may set it, and that runs none of the user's code. There is no lock, so a signal handler
-or Ctrl-C may come at any line: `dict.setdefault` and `dict.pop` are atomic, and each side writes
-its own flag before it reads the other's.
+or Ctrl-C may come at any line. One `dict.setdefault` decides the outcome, and every step after it
+may be repeated, by any thread, with no harm.
 """
 
+import asyncio
 import contextlib
+import math
+import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from asyncobj._compat.devices import Readiness
 from asyncobj._runtime import io_thread, process, workers
 from asyncobj._runtime.failures import Failed
 from asyncobj._runtime.trace import Trace
 
-Listener = Callable[[], object]
+Callback = Callable[[], object]
+P = TypeVar("P", bound="Promise")
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
     value: object = None
     failed: Failed | None = None
     readiness: Readiness | None = None  # What a reader's accelerator stream must wait for.
-
-
-class Call(Protocol):
-    """What is to give a promise its outcome."""
-
-    def status(self) -> str:
-        """Say what the call is waiting for."""
+    # Iterating this fills the user's list. It does so in C, so only once and never in part.
+    fill: Iterable[object] = ()
 
 
 class Promise:
     outcome: Outcome | None = None
-    call: Call | None = None  # This is None again once there is an outcome.
     trace: Trace | None = None
     # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
     publisher: Callable[[Outcome], None] | None = None
-    _chore: Listener | None = None
-    # Each of these is made at its first use. With thousands of calls in flight, most of the time
-    # goes to the cyclic collector, whose work grows with the number of containers.
-    awaits: Collection[Listener] = ()  # One entry for each await that is in progress.
-    _listeners: Collection[Listener] = ()
-    _gates: Collection[threading.Lock] = ()  # One for each thread that is waiting.
+    is_read = False
+    is_withdrawable = False
+    _decided: Outcome | None = None
+    _has_waiter = False  # Whether a thread is inside `wait`, and will publish.
 
-    def __init__(self) -> None:
+    def __init__(self, origin: object = None) -> None:
+        """If there is an `origin`, a failure that nobody reads is logged under that name."""
+        self._origin = origin
         self._pid = process.pid
+        self._listeners: list[Callback] = []
+        self._sleepers: list[queue.SimpleQueue[None]] = []  # One for each thread in `wait`.
+        self._awaits: list[Callback] = []  # One for each await in progress, to wake it.
+
+    def status(self) -> str:
+        return "pending"
 
     def settle(self, outcome: Outcome) -> bool:
         """Set the outcome, unless there is one. Return whether this did."""
-        if self.trace and outcome.failed and self.outcome is None:
-            self.trace.end(f"failed ({type(outcome.failed.copy).__name__})")
-        self.__dict__.setdefault("outcome", outcome)
-        self.call = None
-        if self.outcome is not outcome and outcome.failed:
-            outcome.failed.mark_read()
-        if self.publisher and not self._gates:
+        decided = self._decide(outcome)
+        for _ in decided.fill:
+            pass
+        if decided.failed and self._origin:
+            decided.failed.log_if_never_read(self._origin)
+        if self.trace:
+            self.trace.end(decided.failed.copy if decided.failed else None)
+        self.outcome = decided
+        self._wake()
+        if self.publisher and not self._has_waiter:
             workers.submit(self.publish)
-        self.notify()
-        return self.outcome is outcome
+        if self._listeners:
+            self._notify()
+        return decided is outcome
 
     def succeed(self, value: object = None) -> bool:
         return self.settle(Outcome(value))
 
-    def fail(self, error: BaseException, origin: object = None) -> bool:
-        """Fail with `error`. If there is an `origin`, an error that nobody reads is logged."""
-        return self.settle(Outcome(failed=Failed(error, origin)))
+    def fail(self, error: BaseException) -> bool:
+        return self.settle(Outcome(failed=Failed(error)))
 
     def publish(self) -> None:
         if self.outcome and (publisher := self.publisher):
-            try:
-                if self.take_publisher():
-                    publisher(self.outcome)
-            except BaseException:
-                self.publisher = publisher  # A waiter was interrupted, so a worker is to try.
-                workers.submit(self.publish)
-                raise
+            publisher(self.outcome)
+            self.publisher = None
 
-    def take_publisher(self) -> Callable[[Outcome], None] | None:
-        """Return the publisher to the first who asks."""
-        return self.__dict__.pop("publisher", None)  # type: ignore[no-any-return]
+    def listen(self, listener: Callback) -> None:
+        """Call `listener` once done. It must be quick, and run none of the user's code."""
+        self._listeners.append(listener)
+        if self.outcome:
+            self._notify()
 
-    def listen(self, listener: Listener) -> None:
-        """Call `listener` once done, on any thread. It must be quick and run no user code."""
-        self._list("_listeners").append(listener)
-        if self.outcome is not None:
-            self.notify()
+    def unlisten(self, listener: Callback) -> None:
+        _discard(self._listeners, listener)
 
-    def unlisten(self, listener: Listener) -> None:
-        _discard(self._list("_listeners"), listener)
-
-    def notify(self) -> None:
-        self.open_gates()
-        while self._listeners:
-            try:
-                listener = self._list("_listeners").pop(0)
-            except IndexError:  # Another thread has taken the last one.
-                return
-            listener()
+    def ignore(self) -> None:
+        """Nobody will read this promise, so keep its failure out of the log."""
+        self._origin = None
+        if self._decided and self._decided.failed:
+            self._decided.failed.mark_read()
 
     def poll(self) -> Outcome | None:
         """Return the outcome, on behalf of a reader."""
         return self.outcome
 
-    def wait(self, limit: float | None) -> Outcome | None:
-        """Block until there is an outcome or `limit` has passed, doing any chore meanwhile."""
-        if (outcome := self.poll()) is not None:
-            return outcome
-        self._check_can_wait()
-        give_up_at = None if limit is None else time.monotonic() + limit
-        gate, gates = threading.Lock(), self._list("_gates")
-        try:
-            gates.append(gate)
-            while gate.acquire(timeout=_seconds_until(give_up_at)) and self.poll() is None:
-                self.do_chore()
-        finally:
-            _discard(gates, gate)
-            self.publish()
-        return self.poll()
-
     def read(self) -> object:
         """Return the value or raise the error of a promise that is done."""
         assert self.outcome
-        if self.outcome.failed:
-            raise self.outcome.failed.take()
-        if self.outcome.readiness:
-            self.outcome.readiness.order_reader()
-        return self.outcome.value
+        value, failed, readiness, _ = self.outcome
+        self.is_read = True
+        if failed:
+            raise failed.take()
+        if readiness:
+            readiness.order_reader()
+        return value
 
-    def ignore(self) -> None:
-        """Nobody will read this promise, so keep a failure of its own out of the log."""
+    def wait(self, limit: float = math.inf) -> bool:
+        """Block until there is an outcome or `limit` has passed. Return whether there is one."""
+        try:
+            self._has_waiter = True
+            if not self.poll():
+                self._block(time.monotonic() + limit)
+            self._stop_waiting()
+        except BaseException:
+            self._recover()
+            raise
+        finally:
+            if self.trace:
+                self.trace.stop_drawing()
+        return self.outcome is not None
+
+    def wait_async(self, limit: float = math.inf) -> Generator[Any, None, bool]:
+        """Do as `wait` does, in a task. If that ends with no outcome, the promise is withdrawn."""
+        if self.poll():
+            return True
+        loop, give_up_at = asyncio.get_running_loop(), time.monotonic() + limit
+        sleep: asyncio.Future[None] | None = None
+
+        def end_sleep() -> None:
+            if sleep and not sleep.done():
+                sleep.set_result(None)
+
+        def wake() -> None:
+            if sleep:
+                call_on(loop, end_sleep)
+
+        timer = loop.call_later(limit, end_sleep) if limit < math.inf else None
+        try:
+            self.begin_await(wake)
+            yield  # Other tasks get a turn even if the first look finds the result.
+            yield from self._spin(give_up_at)
+            sleep = loop.create_future()
+            if not self.poll() and time.monotonic() < give_up_at:
+                yield from sleep
+            return self.poll() is not None
+        except BaseException:
+            self._recover()
+            raise
+        finally:
+            self.end_await(wake)
+            if timer:
+                timer.cancel()
+
+    def begin_await(self, wake: Callback) -> None:
+        """Call `wake`, on any thread and perhaps twice, once `poll` has something to return."""
+        self._awaits.append(wake)
+        if self._is_ready():
+            wake()
+
+    def end_await(self, wake: Callback) -> None:
         if self.outcome is None:
-            self.listen(self.ignore)
-        elif self.outcome.failed:
-            self.outcome.failed.mark_read()
+            self.withdraw()
+        _discard(self._awaits, wake)
 
-    def offer_chore(self, chore: Listener) -> None:
-        """Let a thread that waits for this promise do some of the work towards it."""
-        self._chore = chore
-        self.open_gates()
+    def withdraw(self) -> None:
+        """An await has been cancelled. Most promises go on, since other ranks count on them."""
 
-    def has_chore(self) -> bool:
-        return self._chore is not None
+    def give_back(self) -> None:
+        """The program has not had the outcome and never will, so another call is to have it."""
 
-    def take_chore(self) -> Listener | None:
-        return self.__dict__.pop("_chore", None)  # type: ignore[no-any-return]
+    def _is_ready(self) -> bool:
+        return self.outcome is not None
 
-    def do_chore(self) -> None:
-        if chore := self.take_chore():
-            chore()
+    def _decide(self, outcome: Outcome) -> Outcome:
+        return self.__dict__.setdefault("_decided", outcome)  # type: ignore[no-any-return]
 
-    def open_gates(self) -> None:
-        for gate in list(self._gates):
-            with contextlib.suppress(RuntimeError):  # It is open already.
-                gate.release()
+    def _spin(self, give_up_at: float) -> Iterator[None]:
+        """Look for the outcome for a short while, yielding after each look that finds none."""
+        return iter(())
 
-    def begin_await(self, ring: Listener) -> None:
-        """Call `ring` once `poll` has something to return."""
-        self._list("awaits").append(ring)
-        self.listen(ring)
+    def _work(self) -> None:
+        """Do whatever has been left to a waiting thread."""
 
-    def end_await(self, ring: Listener, is_cancelled: bool) -> None:
-        _discard(self._list("awaits"), ring)
-        self.unlisten(ring)
-
-    def interrupted(self, future: object) -> None:
-        """A `wait` on `future` was cut short, perhaps just as it was to publish or to notify."""
-        self.listen(partial(workers.submit, self.publish))
-
-    def _list(self, name: str) -> list[Any]:
-        return self.__dict__.setdefault(name, [])  # type: ignore[no-any-return]
-
-    def _check_can_wait(self) -> None:
+    def _block(self, give_up_at: float) -> None:
         if self._pid != process.pid:
             raise RuntimeError("this future belongs to the process that this one was forked from")
         if sys.is_finalizing():
             raise RuntimeError("the interpreter is shutting down, so this call can no longer end")
         if io_thread.is_io_thread():
             raise RuntimeError("a finalizer that runs on asyncobj's own thread cannot wait for it")
+        self._work()
+        for _ in self._spin(give_up_at):
+            pass
+        if self.outcome:
+            return
+        self._has_waiter = True
+        wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self._sleepers.append(wakeups)
+            self._work()
+            while not self.poll() and (left := give_up_at - time.monotonic()) > 0:
+                with contextlib.suppress(queue.Empty):
+                    wakeups.get(timeout=min(left, threading.TIMEOUT_MAX))
+                self._work()
+        finally:
+            _discard(self._sleepers, wakeups)
+
+    def _stop_waiting(self) -> None:
+        self._has_waiter = False
+        self.publish()
+
+    def _recover(self) -> None:
+        """A wait has been interrupted, perhaps in the middle of settling or publishing."""
+        if self._decided:
+            self.settle(self._decided)
+        self._stop_waiting()
+
+    def _wake(self) -> None:
+        for wakeups in self._sleepers.copy():
+            wakeups.put(None)
+        for wake in self._awaits.copy() if self._awaits and self._is_ready() else ():
+            wake()
+
+    def _notify(self) -> None:
+        # Ctrl-C, which comes only on the main thread, would lose a listener that it had begun.
+        if workers.is_main_thread():
+            return workers.submit(self._notify)
+        while self._listeners:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:  # Another thread has taken the last one.
+                return
+            listener()
 
 
-def _discard(items: list[object], item: object) -> None:
+def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callable[[P], None]) -> T:
+    """Give the program a message, an index or an item, so that Ctrl-C at any line loses none.
+
+    `take` adds a promise to `offered` no later than it takes that from its queue, and returns the
+    value. That return is the acknowledgement. If it raises anything but the promise's own failure,
+    the program has had nothing, and `give_back` returns the promise to the front of its queue.
+    """
+    try:
+        return take(offered)
+    except BaseException as error:
+        for promise in offered:
+            failed = promise.outcome and promise.outcome.failed
+            if not (failed and type(failed.copy) is type(error)):
+                give_back(promise)
+        raise
+
+
+def call_on(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(callback)
+
+
+def _discard(items: list[T], item: T) -> None:
     with contextlib.suppress(ValueError):
         items.remove(item)
-
-
-def _seconds_until(when: float | None) -> float:
-    return -1 if when is None else min(max(0.0, when - time.monotonic()), threading.TIMEOUT_MAX)

@@ -1,58 +1,62 @@
-"""What becomes of the objects that a call has received: a list, one object or a fold."""
+"""What becomes of the objects that a call has received: a list, one object or a reduction."""
 
-from collections.abc import Callable, Container, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence
 from typing import Any, NamedTuple
 
+from asyncobj._call.promise import Outcome
 from asyncobj._protocol.requests import Request
+from asyncobj._runtime.failures import Failed, detach
 
 Objects = dict[int, Any]  # By source, in rank order.
 
 
 class Builder(NamedTuple):
-    """`build` runs just before the future completes, on whichever thread completes it."""
+    """`build` may run on any thread and more than once. `combine` runs once, with unpickling."""
 
-    build: Callable[[Request, Objects], object]
-    runs_user_code: bool = False
-    sources: Container[int] | None = None  # The ranks whose objects it needs, if not all.
+    build: Callable[[Request, Objects], Outcome]
+    combine: Callable[[Objects], object] | None = None
+    sources: Iterable[int] | None = None  # The ranks whose objects it needs, if not all.
 
 
 def constant(value: object) -> Builder:
-    return Builder(lambda _, __: value, sources=())
+    return Builder(lambda _, __: Outcome(value), sources=())
 
 
 NOTHING = constant(None)
-LIST = Builder(lambda _, objects: list(objects.values()) or None)
-ONE = Builder(lambda _, objects: objects[min(objects)])
-ONE_WITH_SOURCE = Builder(lambda _, objects: next(iter(objects.items())))
+LIST = Builder(lambda _, objects: Outcome(list(objects.values()) or None))
+ONE = Builder(lambda _, objects: Outcome(next(iter(objects.values()), None)))
+ONE_WITH_SOURCE = Builder(lambda _, objects: Outcome(next(iter(objects.items()))))
 
 
-def fold(combine: Callable[[Objects], object], sources: range | None = None) -> Builder:
-    return Builder(lambda _, objects: combine(objects) if objects else None, True, sources)
+def reduction(combine: Callable[[Objects], object], sources: range | None = None) -> Builder:
+    return Builder(ONE.build, combine, sources)
 
 
 def fill(out: MutableSequence[object]) -> Builder:
     """Put the objects at the start of `out`."""
-
-    def build(_: Request, objects: Objects) -> object:
-        for position, obj in enumerate(objects.values()):
-            out[position] = obj
-        return out
-
-    return Builder(build)
+    return Builder(lambda _, objects: _filled(out, list(objects.values()), out))
 
 
 def replace_items(out: MutableSequence[object], answer: Callable[[int], object]) -> Builder:
     """Fill `out` with the items of the one list that came. The result is `answer(source)`."""
 
-    def build(request: Request, objects: Objects) -> object:
+    def build(request: Request, objects: Objects) -> Outcome:
         ((src, items),) = objects.items()
-        if not isinstance(items, list) or len(items) != len(out):
-            sent = f"{len(items)} objects" if isinstance(items, list) else "no list"
-            raise ValueError(
-                f"{request}: the list here has length {len(out)}, but the sender sent {sent}"
-            )
-        for position, item in enumerate(items):
-            out[position] = item
-        return answer(src)
+        if isinstance(items, list) and len(items) == len(out):
+            return _filled(out, items, answer(src))
+        sent = f"{len(items)} objects" if isinstance(items, list) else "no list"
+        text = f"{request}: the list here has length {len(out)}, but the sender sent {sent}"
+        return Outcome(failed=Failed(ValueError(text)))
 
     return Builder(build)
+
+
+def _filled(out: MutableSequence[object], items: list[object], value: object) -> Outcome:
+    if type(out) is list:
+        return Outcome(value, None, None, map(out.__setitem__, [slice(len(items))], [items]))
+    try:  # Another kind of sequence may refuse an item, which must be known before the outcome is.
+        for position, item in enumerate(items):
+            out[position] = item
+    except Exception as error:
+        return Outcome(failed=Failed(detach(error)))
+    return Outcome(value)

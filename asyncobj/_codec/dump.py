@@ -21,6 +21,12 @@ _BEFORE_BATCHING = 16  # A batch costs as much as several tensors, so a few go o
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 
 
+class Items(NamedTuple):
+    """A list whose items are pickled apart, as torch's list calls do. It arrives as a list."""
+
+    items: Sequence[object]
+
+
 class _Place(NamedTuple):
     """Stands for the device that the receiver gives a tensor."""
 
@@ -39,6 +45,7 @@ class Capture:
 
     def __init__(self, max_bytes: float) -> None:
         self.nbytes = 0
+        self.is_plain = True  # Whether the pickle names no class or function.
         self.chunks: list[bytes] = []
         self.blobs: list[bytes] = []
         self.batcher: batches.Batcher | None = None
@@ -56,16 +63,17 @@ class Capture:
     def uses_accelerator(self) -> bool:
         return torch.Tensor in map(type, self.segments)
 
-    def dump(self, obj: Any, module: ModuleType, weights_only: bool, each: bool = False) -> None:
-        """Capture `obj`, or each item of it apart as torch's list calls do."""
+    def dump(self, obj: Any, module: ModuleType, weights_only: bool) -> None:
         if torch_private.in_dispatch_mode():
             with torch_private.without_dispatch_modes():
-                return self.dump(obj, module, weights_only, each)
-        objects: Sequence[object] = list(obj) if each else (obj,)
+                return self.dump(obj, module, weights_only)
+        each = type(obj) is Items
+        objects: Sequence[object] = list(obj.items) if each else (obj,)
         written = [load.LIST_MARK + wire.pack_numbers([len(objects)])] if each else []
         file = SimpleNamespace(write=written.append)
         for item in objects:
             if weights_only:  # Torch's restricted loader reads protocol 2 and nothing later.
+                self.is_plain = False
                 pickler: Any = _RestrictedPickler(file, 2)
             else:
                 pickler = _pickler_for(module)(file, 5, buffer_callback=self._take_buffer)
@@ -219,6 +227,7 @@ def _pickler_for(module: ModuleType) -> Any:
         capture: Capture
 
         def reducer_override(self, obj: Any) -> Any:
+            self.capture.is_plain = False  # Pickle does not ask here about built-in data.
             # Pickle asks here before it looks at copyreg, whose reducers must still come first.
             kind = type(obj)
             if kind not in copyreg.dispatch_table:

@@ -1,15 +1,23 @@
-"""A small object as one `bytes`, to travel inside a frame."""
+"""A small object as one `bytes`, to travel inside a frame.
 
+Built-in data is just its pickle. Anything else has a table of its segments in front.
+"""
+
+import io
 import itertools
+import pickle
 
+from asyncobj._codec import load
 from asyncobj._codec.dump import Capture
 from asyncobj._protocol import wire
+
+NOT_PLAIN = object()
 
 _TABLE_MARK = b"+"  # A count, a table of sizes and the segments follow. No pickle starts with this.
 
 
 def join(capture: Capture) -> bytes:
-    if not capture.segments and not capture.blobs:
+    if capture.is_plain and not capture.segments and not capture.blobs:
         return b"".join(capture.chunks)
     sizes = capture.sizes
     table = wire.pack_numbers([len(sizes), *sizes])
@@ -24,3 +32,15 @@ def split(data: bytes) -> list[memoryview]:
     start = 9 + 8 * count
     bounds = itertools.accumulate(wire.parse_numbers(view[9:start]), initial=start)
     return [view[begin:end] for begin, end in itertools.pairwise(bounds)]
+
+
+def load_plain(data: bytes) -> object:
+    """Load built-in data, which runs none of the user's code, or else return NOT_PLAIN."""
+    try:
+        if data.startswith(pickle.PROTO):
+            return pickle.loads(data)
+        file = io.BytesIO(data)
+        count = load.list_length(file.read(1), file)
+        return NOT_PLAIN if count is None else [pickle.load(file) for _ in range(count)]
+    except (pickle.UnpicklingError, MemoryError, RecursionError):
+        return NOT_PLAIN  # The full loader then succeeds, or reports the error.

@@ -112,7 +112,7 @@ class Loader:
             (blob_count, self._batches), mark = pickle.load(file), file.read(1)
         self._segments, self._unread = segments, iter(segments[1 + blob_count :])
         self._bundle, self._feeds = (), {}
-        count = _list_length(mark, file)
+        count = list_length(mark, file)
         return (
             self._unpickle(file) if count is None else [self._unpickle(file) for _ in range(count)]
         )
@@ -194,7 +194,7 @@ def _as_buffer(segment: Segment) -> memoryview:
     return np.frombuffer(memory.owned(segment), np.uint8).data
 
 
-def _list_length(mark: bytes, file: Any) -> int | None:
+def list_length(mark: bytes, file: Any) -> int | None:
     """Return how many pickles follow a mark that has just been read, or None if it begins one."""
     if mark == LIST_MARK:
         return wire.parse_numbers(file.read(8))[0]
@@ -217,19 +217,6 @@ def _unpickler_for(pickle_module: ModuleType) -> Any:
             return found
 
     return Unpickler
-
-
-class _BuiltinsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        raise pickle.UnpicklingError("this is not built-in data")
-
-
-def load_builtins(pickled: bytes) -> object:
-    """Load small built-in data, or raise. This runs no user code, so it is safe on any thread."""
-    file = io.BytesIO(pickled)
-    if not pickled.startswith(LIST_MARK):
-        return _BuiltinsOnly(file).load()
-    return [_BuiltinsOnly(file).load() for _ in range(_list_length(file.read(1), file) or 0)]
 
 
 class _YieldingFile:

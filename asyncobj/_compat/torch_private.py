@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import IO, Any, ParamSpec, TypeVar
 
 import torch
@@ -98,13 +99,16 @@ def _outside_modes(grad_enabled: bool) -> Iterator[None]:
         yield
 
 
-def complete_future(future: Any, value: object, on_read: Callable[[object], None] | None) -> None:
-    """Complete the C++ side of a future, once. Each read through torch calls `on_read` first."""
-    if NativeFuture.done(future):
-        return
-    if on_read:
-        future._set_unwrap_func(on_read)
-    NativeFuture.set_result(future, value)
+def completion_steps(
+    future: Any, value: object, on_read: Callable[[object], None] | None
+) -> Iterator[object]:
+    """Return the steps that complete the C++ side of a future. Each runs in C, and only once.
+
+    Each read through torch then calls `on_read` first.
+    """
+    set_on_read = NativeFuture._set_unwrap_func
+    steps = map(NativeFuture.set_result, [future], [value])
+    return steps if on_read is None else chain(map(set_on_read, [future], [on_read]), steps)
 
 
 def future_of(work: dist.Work) -> "torch.futures.Future[Any] | None":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from asyncobj._call.transport import Work
+from asyncobj._call.call import Call
 from asyncobj._codec import flat
 from asyncobj._compat.devices import CPU, is_accelerator
 from asyncobj._group.comms import Comm
@@ -38,15 +38,15 @@ class Launched(NamedTuple):
 
 class Chain:
     def __init__(
-        self, work: Work, action: Collective, contribution: Contribution, comm: Comm
+        self, call: Call, action: Collective, contribution: Contribution, comm: Comm
     ) -> None:
-        self.work = work
-        self._request = request = work.request
+        self.call = call
+        self._request = request = call.request
         self._action = action
         self._comm = comm
         self._objects = objects_of(contribution)
         self._failure = contribution.text if isinstance(contribution, Failure) else ""
-        asks_for_device = work.device is not None and is_accelerator(work.device)
+        asks_for_device = is_accelerator(call.options.device or CPU)
         terms = signature(action, request.weights_only)
         header = header_of(request, terms, contribution, asks_for_device)
         self.header = torch.tensor(header, device=CPU)
@@ -62,7 +62,7 @@ class Chain:
             raise self._shared_failure(self._failure)
         if not any(header.length for header in headers):
             return Launched([], CPU, {})
-        self.work.enter("payload")
+        self.call.enter("payload")
         incoming = self._incoming(headers)
         slots = self._comm.slots(action, [length for _, length in incoming])
         buffer, outgoing = self._agree_on_buffers(headers, incoming, sum(slots))
@@ -116,7 +116,7 @@ class Chain:
 
     def _payload_device(self, headers: list[Header]) -> torch.device:
         if self._comm.accelerator_serves and any(header.wants_device for header in headers):
-            return payload_device(self.work)
+            return payload_device(self.call)
         return self._comm.device
 
     def _shared_failure(self, text: str) -> Exception:
@@ -132,8 +132,8 @@ class Chain:
         return {src: decode_text(bytes(row).rstrip(b"\0")) for src, row in enumerate(rows)}
 
 
-def payload_device(work: Work) -> torch.device:
+def payload_device(call: Call) -> torch.device:
     """Return the accelerator on which a call's buffers go."""
-    if work.device is not None and is_accelerator(work.device):
-        return work.caller.resolve(work.device)
-    return work.caller.device()
+    if call.options.device is not None and is_accelerator(call.options.device):
+        return call.caller.resolve(call.options.device)
+    return call.caller.device()

@@ -4,72 +4,76 @@ A backend's receive cannot be cancelled. So it only fetches a message to here, w
 receives are matched with the messages, and those receives can be withdrawn.
 """
 
-import asyncio
 import contextlib
+import heapq
 import itertools
-import math
+import queue
+import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
-from asyncobj._call.transport import Work
-from asyncobj._errors import AsyncObjError, DeadlineError
+from asyncobj._call.call import Call
+from asyncobj._errors import DeadlineError
 from asyncobj._group.messages import Fetch
 from asyncobj._protocol import agreement
 from asyncobj._protocol.matching import Matcher, Message
 from asyncobj._protocol.requests import Receive, Request
-from asyncobj._runtime.io_thread import IoThread
-from asyncobj._runtime.process import shared
+from asyncobj._runtime import workers
 
 
 class Inbox:
-    """Any thread may call the public methods, which queue their work for the I/O thread."""
+    """Other threads only queue events. A worker handles them, and stays while a receive waits."""
 
     def __init__(self) -> None:
-        self._io = shared(IoThread)
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._serving = threading.Lock()
         self._matcher = Matcher(lambda _, __: None, self._deliver)
-        self._arrivals = itertools.count()
-        self._waiting: dict[Request, Work] = {}
-        self._timers: dict[Request, asyncio.TimerHandle] = {}
+        self._numbers = itertools.count()
+        self._waiting: dict[Request, Call] = {}
+        self._deadlines: list[tuple[float, int, Request]] = []  # This is a heap.
 
-    def post(self, work: Work, fetch: Callable[[Message], None] | None) -> None:
+    def post(self, call: Call, fetch: Callable[[Message], None] | None) -> None:
         """Post a receive. With `fetch` it has a deadline, and calls that if it finds no message."""
-        self._io.post(partial(self._post, work, fetch))
+        self._put(partial(self._post, call, fetch))
 
-    def withdraw(self, work: Work) -> None:
-        self._io.post(partial(self._withdraw, work))
+    def withdraw(self, call: Call) -> None:
+        self._put(partial(self._withdraw, call))
 
     def expect(self, src: int) -> Message:
         """Keep the place of a message that the caller has begun to fetch."""
-        message = Message(next(self._arrivals), src)
-        self._io.post(partial(self._matcher.add, message))
+        message = Message(next(self._numbers), src)
+        self._put(partial(self._matcher.add, message))
         return message
 
     def fill(self, message: Message, fetch: Fetch | Exception) -> None:
-        # A fetch may end during exit, when Python 3.12 starts no thread and nobody wants it.
-        with contextlib.suppress(RuntimeError):
-            self._io.post(partial(self._fill, message, fetch))
+        self._put(partial(self._fill, message, fetch))
 
-    def close(self) -> None:
-        if self in self._io.users:
-            self._io.leave(self)
+    def _put(self, event: Callable[[], object]) -> None:
+        self._events.put(event)
+        if not self._serving.locked():
+            workers.submit_blocking(self._serve)
 
-    def crash(self, error: BaseException | None) -> None:
-        for work in list(self._waiting.values()):
-            self._withdraw(work)
-            work.finish(AsyncObjError(f"{work.request} met an internal error: {error!r}"))
+    def _serve(self) -> None:
+        # Looking again after the release catches an event that saw the lock still held.
+        while not self._events.empty() and self._serving.acquire(blocking=False):
+            while self._waiting or not self._events.empty():
+                with contextlib.suppress(queue.Empty):
+                    self._events.get(timeout=self._seconds_to_deadline())()
+                if self._events.empty():
+                    self._expire()
+            self._deadlines.clear()
+            self._serving.release()
 
-    def _post(self, work: Work, fetch: Callable[[Message], None] | None) -> None:
-        request = work.request
-        if work.is_finished:  # An interrupted call may have been withdrawn already.
-            return
-        self._io.users.add(self)
-        self._waiting[request] = work
-        if fetch and request.timeout != math.inf:
+    def _post(self, call: Call, fetch: Callable[[Message], None] | None) -> None:
+        request = call.request
+        self._waiting[request] = call
+        if fetch:
             deadline = request.started + request.timeout
-            self._timers[request] = self._io.loop.call_at(deadline, self._expire, work)
+            heapq.heappush(self._deadlines, (deadline, next(self._numbers), request))
         self._matcher.post(request)
         if fetch and self._matcher.is_posted(request):
-            message = Message(next(self._arrivals), source_of(request))
+            message = Message(next(self._numbers), source_of(request))
             self._matcher.add(message)
             fetch(message)
 
@@ -81,28 +85,31 @@ class Inbox:
         self._matcher.advance(message.src)
 
     def _deliver(self, request: Request, message: Message) -> None:
-        work = self._waiting[request]
-        self._forget(request)
-        work.message = message
-        work.finish(agreement.received(request, message))
+        call = self._waiting.pop(request)
+        call.message = message
+        call.deliver(agreement.received(request, message))
 
-    def _withdraw(self, work: Work) -> None:
-        self._forget(work.request)
-        self._matcher.withdraw(work.request)
-        if message := work.message:
-            work.message = None
+    def _withdraw(self, call: Call) -> None:
+        self._waiting.pop(call.request, None)
+        self._matcher.withdraw(call.request)
+        if message := call.take_message():
             self._matcher.add(message)
 
-    def _expire(self, work: Work) -> None:
-        request, src = work.request, source_of(work.request)
-        self._withdraw(work)
-        text = f"{request} timed out after {request.timeout:g} s waiting for rank {src}."
-        work.finish(DeadlineError(f"{text} The receive is withdrawn.", ranks=[src]))
+    def _seconds_to_deadline(self) -> float | None:
+        if not self._deadlines:
+            return None
+        return min(max(0.0, self._deadlines[0][0] - time.monotonic()), threading.TIMEOUT_MAX)
 
-    def _forget(self, request: Request) -> None:
-        self._waiting.pop(request, None)
-        if timer := self._timers.pop(request, None):
-            timer.cancel()
+    def _expire(self) -> None:
+        while self._deadlines and (
+            self._seconds_to_deadline() == 0 or self._deadlines[0][2] not in self._waiting
+        ):
+            request = heapq.heappop(self._deadlines)[2]
+            if call := self._waiting.get(request):
+                self._withdraw(call)
+                src = source_of(request)
+                text = f"{request} timed out after {request.timeout:g} s waiting for rank {src}."
+                call.deliver(DeadlineError(f"{text} The receive is withdrawn.", ranks=[src]))
 
 
 def source_of(request: Request) -> int:

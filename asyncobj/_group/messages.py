@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from asyncobj._call.transport import Work
+from asyncobj._call.call import Call
 from asyncobj._codec import flat
 from asyncobj._compat.devices import CPU
 from asyncobj._group.chain import payload_device
@@ -20,8 +20,8 @@ from asyncobj._runtime import gloo
 PIECE_BYTES = 2**26  # A receiver that refuses a message drains it in pieces of this size.
 
 
-def post_message(comm: Comm, work: Work, dst: int, contribution: Contribution) -> list[dist.Work]:
-    header = header_of(work.request, work.request.weights_only, contribution, False)
+def post_message(comm: Comm, call: Call, dst: int, contribution: Contribution) -> list[dist.Work]:
+    header = header_of(call.request, call.request.weights_only, contribution, False)
     if isinstance(contribution, Failure):
         text = bytearray(encode_text(contribution.text))
         data = torch.frombuffer(text, dtype=torch.uint8).to(comm.device)
@@ -41,7 +41,7 @@ class Fetch(NamedTuple):
     content: Content
 
 
-def fetch_message(comm: Comm, work: Work, src: int) -> Fetch:
+def fetch_message(comm: Comm, call: Call, src: int) -> Fetch:
     """Wait for a header, and post the receives for its buffer."""
 
     def receive(tensor: torch.Tensor) -> dist.Work:
@@ -50,9 +50,9 @@ def fetch_message(comm: Comm, work: Work, src: int) -> Fetch:
     row = torch.zeros(len(Header._fields), dtype=torch.int64, device=comm.device)
     # A timeout would close the user's backend, even if the receive had long been withdrawn.
     receive(row).wait(*[gloo.FOREVER] if isinstance(comm, TaggedComm) else [])
-    header = read_header(work.request, src, row.tolist())
-    device = payload_device(work) if header.wants_device else comm.device
-    refusal = agreement.check_size(header.nbytes, work.request.context.max_bytes)
+    header = read_header(call.request, src, row.tolist())
+    device = payload_device(call) if header.wants_device else comm.device
+    refusal = agreement.check_size(header.nbytes, call.request.context.max_bytes)
     try:
         buffer = flat.empty(0 if refusal else header.length, device)
     except (RuntimeError, MemoryError):

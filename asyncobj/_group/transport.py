@@ -4,12 +4,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from asyncobj._call.transport import Transport, Work
+from asyncobj._call.call import Call
+from asyncobj._call.session import Transport
 from asyncobj._codec import flat
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import devices, torch_private
@@ -33,13 +34,10 @@ from asyncobj._protocol.requests import (
 )
 from asyncobj._runtime import completion, gloo
 from asyncobj._runtime.failures import detach
-from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 from asyncobj._runtime.workers import SerialQueue
 
 T = TypeVar("T")
-
-_LAUNCHED, _WITHDRAWN = "launched", "withdrawn"
 
 
 class _Backlog:
@@ -50,7 +48,7 @@ class _Backlog:
         self.sends: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
         self.receives: defaultdict[int, SerialQueue] = defaultdict(SerialQueue)
         self.inbox = Inbox()
-        self.spare_fetches: defaultdict[int, set[Work]] = defaultdict(set)
+        self.spare_fetches: defaultdict[int, set[Call]] = defaultdict(set)
 
 
 class _Backlogs:
@@ -78,15 +76,15 @@ class _GroupTransport(Transport):
         self._backlog = shared(_Backlogs).by_group.setdefault(group, _Backlog())
         self._mismatch: Mismatch | None = None
 
-    def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
+    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
         with torch_private.real_tensors():
             return {
-                dst: Packed(capture.nbytes, flat.pack(capture, self._device_for(work, capture)))
+                dst: Packed(capture.nbytes, flat.pack(capture, self._device_for(call, capture)))
                 for dst, capture in captures.items()
             }
 
-    def withdraw(self, work: Work) -> None:
-        self._backlog.inbox.withdraw(work)
+    def withdraw(self, call: Call) -> None:
+        self._backlog.inbox.withdraw(call)
 
     def waiting_for(self, request: Request) -> set[int]:
         if isinstance(request.action, Send):
@@ -94,96 +92,98 @@ class _GroupTransport(Transport):
         return {source_of(request)} if isinstance(request.action, Receive) else set()
 
     def begin_closing(self, linger: float, exits: bool) -> None:
-        for work in list(self.pending.values()):
-            if isinstance(work.request.action, Receive) and not work.is_finished:
-                self.withdraw(work)
-        self._backlog.inbox.close()
+        for call in list(self.pending.values()):
+            if isinstance(call.request.action, Receive) and not call.outcome:
+                self.withdraw(call)
 
-    def wait_until_closed(self, store_lives_on: bool) -> None:
-        shared(IoThread).join(1)
-
-    def _device_for(self, work: Work, capture: Capture) -> torch.device:
+    def _device_for(self, call: Call, capture: Capture) -> torch.device:
         return devices.CPU
 
-    def _live_group(self, work: Work) -> dist.ProcessGroup:
+    def _live_group(self, call: Call) -> dist.ProcessGroup:
         if (group := self._group()) is None:
-            raise ClosedError(f"{work.request} was made after its group was destroyed")
+            raise ClosedError(f"{call.request} was made after its group was destroyed")
         return group
 
-    def _note_mismatch(self, work: Work, outcome: Received) -> Received:
+    def _note_mismatch(self, call: Call, outcome: Received) -> Received:
         """Return a collective's outcome, which after a mismatch is always a refusal."""
         if self._mismatch:
-            return self._mismatch.refuse(work.request)
+            return self._mismatch.refuse(call.request)
         if isinstance(outcome, MismatchError):
             self._mismatch = Mismatch(str(outcome), outcome.ranks)
         return outcome
 
 
 class _GlooTransport(_GroupTransport):
-    def submit(self, work: Work, contribution: Contribution) -> None:
-        if work.is_started:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group)
+        self._sizes: dict[Call, tuple[Chain, torch.Tensor, dist.Work]] = {}
+
+    def submit(self, call: Call, contribution: Contribution) -> None:
+        if call.is_started:
             return
-        self.pending[work.request] = work
-        comm = TaggedComm(self._live_group(work), devices.CPU, accelerator_serves=False)
-        match work.request.action:
+        self.pending[call.request] = call
+        comm = TaggedComm(self._live_group(call), devices.CPU, accelerator_serves=False)
+        match call.request.action:
             case Collective() as action:
-                self._launch_sizes(work, action, contribution, comm)
-                self._queue(self._backlog.collectives, work, partial(self._continue, work, comm))
+                self._launch_sizes(call, action, contribution, comm)
+                self._queue(self._backlog.collectives, call, partial(self._continue, call, comm))
             case Send(peer):
-                job = partial(self._send, work, comm, peer, contribution)
-                self._queue(self._backlog.sends[peer], work, job)
+                job = partial(self._send, call, comm, peer, contribution)
+                self._queue(self._backlog.sends[peer], call, job)
             case Receive():
-                self._backlog.inbox.post(work, partial(self._start_fetch, work, comm))
+                self._backlog.inbox.post(call, partial(self._start_fetch, call, comm))
 
     def _launch_sizes(
-        self, work: Work, action: Collective, contribution: Contribution, comm: Comm
+        self, call: Call, action: Collective, contribution: Contribution, comm: Comm
     ) -> None:
         """Launch even after a mismatch, since ranks learn of one at different times."""
-        if work.launched:
+        if call in self._sizes or call.is_started:
             return
         with torch_private.real_tensors():
-            chain = Chain(work, action, contribution, comm)
+            chain = Chain(call, action, contribution, comm)
             rows = chain.header.repeat(self.size, 1)
             launch = map(comm.group.allgather, [[list(rows)]], [[chain.header]])
             # No Python runs between the launch and this note of it, so Ctrl-C cannot part them.
-            work.launched += zip([chain], [rows], launch, strict=False)
+            self._sizes.update(
+                zip([call], zip([chain], [rows], launch, strict=False), strict=False)
+            )
         if self._mismatch:
-            work.finish(self._mismatch.refuse(work.request), is_held=True)
+            call.deliver(self._mismatch.refuse(call.request), is_held=True)
 
-    def _queue(self, serial_queue: SerialQueue, work: Work, job: Callable[[], Received]) -> None:
+    def _queue(self, serial_queue: SerialQueue, call: Call, job: Callable[[], Received]) -> None:
         def run() -> None:
-            if not work.is_started:
-                work.is_started = True
-                work.finish(job())
+            if not call.is_started:
+                call.is_started = True
+                call.deliver(job())
 
         serial_queue.submit(run)
 
-    def _continue(self, work: Work, comm: Comm) -> Received:
+    def _continue(self, call: Call, comm: Comm) -> Received:
         def follow() -> Received:
-            chain, rows, sizes = cast(tuple[Chain, torch.Tensor, dist.Work], work.launched.pop())
+            chain, rows, sizes = self._sizes.pop(call)
             sizes.wait()
             works, _, contents = chain.launch_payloads(rows)
             for payload in works:
                 payload.wait()
             return contents
 
-        return self._note_mismatch(work, _on_gloo(comm, follow))
+        return self._note_mismatch(call, _on_gloo(comm, follow))
 
-    def _send(self, work: Work, comm: Comm, peer: int, contribution: Contribution) -> Received:
+    def _send(self, call: Call, comm: Comm, peer: int, contribution: Contribution) -> Received:
         def send() -> Received:
-            work.enter("payload")
-            for piece in messages.post_message(comm, work, peer, contribution):
+            call.enter("payload")
+            for piece in messages.post_message(comm, call, peer, contribution):
                 piece.wait()
             return {}
 
         return _on_gloo(comm, send)
 
-    def _start_fetch(self, work: Work, comm: Comm, message: Message) -> None:
-        src, inbox = source_of(work.request), self._backlog.inbox
+    def _start_fetch(self, call: Call, comm: Comm, message: Message) -> None:
+        src, inbox = source_of(call.request), self._backlog.inbox
 
         def fetch() -> messages.Fetch:
-            fetched = messages.fetch_message(comm, work, src)
-            work.enter("payload")
+            fetched = messages.fetch_message(comm, call, src)
+            call.enter("payload")
             for piece in fetched.works:
                 piece.wait()
             return fetched._replace(works=())
@@ -207,90 +207,92 @@ class _WaitingTransport(_GroupTransport):
         super().__init__(group)
         self._has_cpu = has_cpu or not has_accelerator
         self._has_accelerator = has_accelerator
+        self._launching: set[Call] = set()  # A call that stays here was interrupted.
         self._interrupted: str | None = None
 
-    def submit(self, work: Work, contribution: Contribution) -> None:
-        if work.is_started:
-            if not work.launched:
-                self._interrupted = str(work.request)
-                work.release()
+    def submit(self, call: Call, contribution: Contribution) -> None:
+        if call.is_started:
+            if call in self._launching:
+                self._interrupted = str(call.request)
+                call.deliver({})
             return
-        self.pending[work.request] = work
-        work.is_started = True
+        self.pending[call.request] = call
+        self._launching.add(call)
+        call.is_started = True
         try:
             if self._interrupted:
                 raise AsyncObjError(
-                    f"{work.request} was refused, because the channel is broken: "
+                    f"{call.request} was refused, because the channel is broken: "
                     f"{self._interrupted} was interrupted between two launches on the backend, so "
                     "the ranks may be out of step. Go on with a new process group."
                 )
-            device = devices.CPU if self._has_cpu else payload_device(work)
-            comm = CollectiveComm(self._live_group(work), device, self._has_accelerator)
+            device = devices.CPU if self._has_cpu else payload_device(call)
+            comm = CollectiveComm(self._live_group(call), device, self._has_accelerator)
             with torch_private.real_tensors():
-                self._launch(work, contribution, comm)
+                self._launch(call, contribution, comm)
         except (AsyncObjError, ValueError, MemoryError, RuntimeError) as error:
-            is_collective = isinstance(work.request.action, Collective)
+            is_collective = isinstance(call.request.action, Collective)
             outcome = detach(error)
-            work.finish(self._note_mismatch(work, outcome) if is_collective else outcome)
-        work.launched.append(_LAUNCHED)
+            call.deliver(self._note_mismatch(call, outcome) if is_collective else outcome)
+        self._launching.discard(call)
 
-    def withdraw(self, work: Work) -> None:
-        if work.is_started and not work.launched:
-            self._interrupted = str(work.request)
-        elif work.launched == [_LAUNCHED]:
-            work.launched.append(_WITHDRAWN)
-            self._backlog.spare_fetches[source_of(work.request)].add(work)
-        super().withdraw(work)
+    def withdraw(self, call: Call) -> None:
+        if call.is_started and call in self._launching:
+            self._interrupted = str(call.request)
+        elif call.is_started:
+            self._backlog.spare_fetches[source_of(call.request)].add(call)
+        super().withdraw(call)
 
-    def _device_for(self, work: Work, capture: Capture) -> torch.device:
-        wants = capture.uses_accelerator if work.device is None else work.device.type != "cpu"
+    def _device_for(self, call: Call, capture: Capture) -> torch.device:
+        device = call.options.device
+        wants = capture.uses_accelerator if device is None else device.type != "cpu"
         if self._has_accelerator and (wants or not self._has_cpu):
-            return payload_device(work)
+            return payload_device(call)
         return devices.CPU
 
-    def _launch(self, work: Work, contribution: Contribution, comm: Comm) -> None:
+    def _launch(self, call: Call, contribution: Contribution, comm: Comm) -> None:
         keep = comm.group, contribution
-        match work.request.action:
+        match call.request.action:
             case Collective() if self._mismatch:
-                work.finish(self._mismatch.refuse(work.request))
+                call.deliver(self._mismatch.refuse(call.request))
             case Collective() as action:
-                chain = Chain(work, action, contribution, comm)
+                chain = Chain(call, action, contribution, comm)
                 works, device, contents = chain.launch_payloads(comm.share(chain.header))
-                completion.after(works, device, lambda error: work.finish(error or contents), keep)
+                completion.after(works, device, lambda error: call.deliver(error or contents), keep)
             case Send(peer):
-                works = messages.post_message(comm, work, peer, contribution)
-                work.enter("payload")
+                works = messages.post_message(comm, call, peer, contribution)
+                call.enter("payload")
                 buffers = [packed.buffer for packed in objects_of(contribution).values()]
                 device = buffers[0].device if buffers else comm.device
-                completion.after(works, device, lambda error: work.finish(error or {}), keep)
+                completion.after(works, device, lambda error: call.deliver(error or {}), keep)
             case Receive():
-                self._receive(work, comm)
+                self._receive(call, comm)
 
-    def _receive(self, work: Work, comm: Comm) -> None:
-        src, inbox = source_of(work.request), self._backlog.inbox
+    def _receive(self, call: Call, comm: Comm) -> None:
+        src, inbox = source_of(call.request), self._backlog.inbox
         if spares := self._backlog.spare_fetches[src]:
             spares.pop()  # A withdrawn receive has already asked for the next message.
         else:
-            fetch = messages.fetch_message(comm, work, src)
+            fetch = messages.fetch_message(comm, call, src)
             done = partial(inbox.fill, inbox.expect(src))
-            work.enter("payload")
+            call.enter("payload")
             completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), comm)
-        inbox.post(work, None)
+        inbox.post(call, None)
 
 
 class _FakeTransport(_GroupTransport):
     """The fake backend has no other ranks. As in torch, each seems to send what this one does."""
 
-    def submit(self, work: Work, contribution: Contribution) -> None:
-        action, objects = work.request.action, objects_of(contribution)
+    def submit(self, call: Call, contribution: Contribution) -> None:
+        action, objects = call.request.action, objects_of(contribution)
         is_empty = isinstance(action, Collective) and action.operation.senders is Senders.NOBODY
         if isinstance(action, Send) or is_empty:
-            return work.finish({})
+            return call.deliver({})
         if not isinstance(action, Collective) or not objects:
-            error = AsyncObjError(f"{work.request} has no other rank to hear from in a fake group")
-            return work.finish(error)
+            error = AsyncObjError(f"{call.request} has no other rank to hear from in a fake group")
+            return call.deliver(error)
         operation = action.operation
         if operation.receivers is Receivers.ROOT and action.root != self.rank:
-            return work.finish({})
+            return call.deliver({})
         own = objects[EVERYONE if operation.receivers is Receivers.ALL else self.rank]
-        work.finish({src: own for src in range(self.size) if operation.sends(src, action.root)})
+        call.deliver({src: own for src in range(self.size) if operation.sends(src, action.root)})

@@ -11,7 +11,8 @@ from functools import partial
 
 import torch.distributed as dist
 
-from asyncobj._call.transport import Transport, Work
+from asyncobj._call.call import Call
+from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
@@ -30,7 +31,6 @@ from asyncobj._protocol.requests import (
     Contribution,
     Encoded,
     Failure,
-    Receive,
     Request,
     inline_limit,
 )
@@ -57,7 +57,7 @@ class HostTransport(Transport):
         # The rest belongs to the I/O thread.
         self._is_open = False
         self._is_closing = False
-        self._works: dict[Request, Work] = {}  # Those that the engine has.
+        self._calls: dict[Request, Call] = {}  # Those that the engine has.
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
         self._lost: set[int] = set()
@@ -66,32 +66,30 @@ class HostTransport(Transport):
         self._timer: asyncio.TimerHandle | None = None
         self._survey: asyncio.Task[None] | None = None
 
-    def pack(self, work: Work, captures: Mapping[int, Capture], copy: bool) -> Contribution:
-        limit = inline_limit(work.request.action, self.size)
+    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
+        copy = call.options.copy
+        limit = inline_limit(call.request.action, self.size)
         contribution: dict[int, Encoded] = {}
         for dst, capture in captures.items():
             if capture.uses_accelerator:
                 with torch_private.real_tensors():
                     staged, copied = payload.from_accelerator(capture, copy)
                 contribution[dst] = staged
-                completion.when(copied.has_run, partial(self._on_staged, work, staged))
+                completion.when(copied.has_run, partial(self._on_staged, call, staged))
             elif capture.nbytes <= limit:
                 contribution[dst] = inline.join(capture)
             else:
                 contribution[dst] = payload.from_host(
-                    capture, copy or _is_worth_copying(work, capture)
+                    capture, copy or _is_worth_copying(call, capture)
                 )
         return contribution
 
-    def submit(self, work: Work, contribution: Contribution) -> None:
-        if work.is_started:
-            return
-        work.contribution = contribution
-        self.pending[work.request] = work
-        self._io.post(partial(self._start, work))
+    def submit(self, call: Call, contribution: Contribution) -> None:
+        self.pending[call.request] = call
+        self._io.post(partial(self._start, call, contribution))
 
-    def withdraw(self, work: Work) -> None:
-        self._io.post(partial(self._withdraw, work))
+    def withdraw(self, call: Call) -> None:
+        self._io.post(partial(self._withdraw, call))
 
     def configure(self, context: Context) -> None:
         self._contexts.add(context)
@@ -120,11 +118,11 @@ class HostTransport(Transport):
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
 
-    def _on_staged(self, work: Work, staged: payload.HostPayload, error: Exception | None) -> None:
+    def _on_staged(self, call: Call, staged: payload.HostPayload, error: Exception | None) -> None:
         if error is None:
             return self._io.post(partial(staged.fill, staged.nbytes))
         failure = Failure(self.rank, describe(error))
-        work.finish(error, is_held=True)
+        call.deliver(error, is_held=True)
         self._io.post(partial(staged.fill, 0, failure))
 
     # The rest runs on the I/O thread.
@@ -148,8 +146,8 @@ class HostTransport(Transport):
             lost.close()
 
     def crash(self, error: BaseException | None) -> None:
-        for work in list(self.pending.values()):
-            work.finish(AsyncObjError(f"{work.request} met an internal error: {error!r}"))
+        for call in list(self.pending.values()):
+            call.deliver(AsyncObjError(f"{call.request} met an internal error: {error!r}"))
 
     def _open(self) -> None:
         introduction = bytes(MACHINE_ID_BYTES)
@@ -169,28 +167,26 @@ class HostTransport(Transport):
             self.engine.mailbox.configure(self._contexts.pop())
             self.apply_soon()
 
-    def _start(self, work: Work) -> None:
-        request, contribution = work.request, work.contribution
-        if work.is_started or (work.is_finished and isinstance(request.action, Receive)):
-            return
+    def _start(self, call: Call, contribution: Contribution) -> None:
+        request = call.request
+        if call.is_started:  # An interrupted call has been submitted again.
+            return None if request in self._calls else call.release()
         if self._is_closing:
-            return work.finish(ClosedError(f"{request} was made after its group had closed"))
+            return call.deliver(ClosedError(f"{request} was made after its group had closed"))
         if not self._is_open:
             self._open()
-        assert contribution is not None
-        work.is_started, work.contribution = True, None
-        self._works[request] = work
+        call.is_started = True
+        self._calls[request] = call
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
             if isinstance(encoded, payload.HostPayload) and encoded.file:
                 self._lent.setdefault(request, []).append(encoded.file)
         self.engine.start(request, contribution)
         self.apply_soon()
 
-    def _withdraw(self, work: Work) -> None:
+    def _withdraw(self, call: Call) -> None:
         if self._is_open and not self._is_closing:
             self._apply()  # The engine may just have given it a message.
-            message, work.message = work.message, None
-            self.engine.withdraw(work.request, message)
+            self.engine.withdraw(call.request, call.take_message())
             self.apply_soon()
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
@@ -224,14 +220,14 @@ class HostTransport(Transport):
             case effects.Transmit() if effect.peer not in self._lost:
                 self._backlog[effect.peer].append(effect)
                 self._connect(effect.peer)
-            case effects.Finish() | effects.Release() if work := self._works.get(effect.request):
+            case effects.Finish() | effects.Release() if call := self._calls.get(effect.request):
                 if isinstance(effect, effects.Finish):
-                    work.message = effect.message
+                    call.message = effect.message
                 self._endings.append(effect)
             case effects.Connect():
                 self._connect(effect.peer)
-            case effects.PayloadStarted() if work := self._works.get(effect.request):
-                work.enter("payload")
+            case effects.PayloadStarted() if call := self._calls.get(effect.request):
+                call.enter("payload")
             case effects.SetTimer():
                 if self._timer:
                     self._timer.cancel()
@@ -252,16 +248,16 @@ class HostTransport(Transport):
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
         for effect in endings:
-            if not (work := self._works.get(effect.request)):
+            if not (call := self._calls.get(effect.request)):
                 continue
             if isinstance(effect, effects.Finish) and effect.is_held:
-                work.finish(effect.outcome, is_held=True)
+                call.deliver(effect.outcome, is_held=True)
                 continue
-            del self._works[effect.request]
+            del self._calls[effect.request]
             for file in self._lent.pop(effect.request, ()):
                 if not self._lost:  # A rank that has been written off may still be reading it.
                     shared_files.recycle(file)
-            work.finish(effect.outcome) if isinstance(effect, effects.Finish) else work.release()
+            call.deliver(effect.outcome) if isinstance(effect, effects.Finish) else call.release()
 
     def _tick(self) -> None:
         self.engine.tick(time.monotonic())
@@ -305,7 +301,7 @@ class HostTransport(Transport):
         while self._peers:
             self._peers.popitem()[1].close()
         self._backlog.clear()
-        self._works.clear()
+        self._calls.clear()
         self._lent.clear()
         self._is_open = False
         # Replacing the engine frees what it held.
@@ -315,6 +311,6 @@ class HostTransport(Transport):
         self._closed.set()
 
 
-def _is_worth_copying(work: Work, capture: Capture) -> bool:
+def _is_worth_copying(call: Call, capture: Capture) -> bool:
     """A caller that waits anyway loses nothing by one copy, which then serves every receiver."""
-    return work.is_blocking and capture.nbytes <= _MAX_SPARE_COPY
+    return call.is_blocking and capture.nbytes <= _MAX_SPARE_COPY

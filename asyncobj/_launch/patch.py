@@ -11,10 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from asyncobj._api import checks, functions
-from asyncobj._api.channel import Channel, channel_from, handle_of
-from asyncobj._api.plans import Plan
-from asyncobj._api.start import operation
-from asyncobj._call.options import Handle
+from asyncobj._api.channel import Channel
+from asyncobj._api.handle import ChannelBase, Handle, handle_for
 
 NAMES = (
     "all_gather_object",
@@ -60,7 +58,7 @@ def patch_torch(**options: Any) -> contextlib.AbstractContextManager[object]:
         raise TypeError("patch_torch takes no group, since each call gives its own")
     undo = contextlib.ExitStack()
     undo.callback(_install, _Patch.handle)
-    _install(handle_of(Channel(**options)))
+    _install(handle_for(Channel(**options)))
     return undo
 
 
@@ -84,21 +82,20 @@ def _rebind(new_by_old_id: dict[int, Function]) -> None:
 
 
 def _with_patched_options(function: Function) -> Function:
-    make_plan: Callable[..., Plan[object]] = function.__wrapped__  # type: ignore[attr-defined]
-    position = list(inspect.signature(make_plan).parameters).index("group")
+    position = list(inspect.signature(function).parameters).index("group")
 
-    @functools.wraps(make_plan)
-    def make_patched_plan(*args: Any, **kwargs: Any) -> Plan[object]:
+    @functools.wraps(function)
+    def patched(*args: Any, **kwargs: Any) -> object:
         group = args[position] if len(args) > position else kwargs.get("group")
         if _Patch.handle and not isinstance(group, Channel):
-            channel = channel_from(_Patch.handle._replace(group=checks.group(group)))
+            channel = ChannelBase(_Patch.handle._replace(group=checks.group(group)))
             if len(args) > position:
                 args = (*args[:position], channel, *args[position + 1 :])
             else:
                 kwargs["group"] = channel
-        return make_plan(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    return operation(make_patched_plan)
+    return patched
 
 
 _REPLACEMENTS = {name: _with_patched_options(getattr(functions, name)) for name in NAMES}

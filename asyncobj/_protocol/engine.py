@@ -68,7 +68,8 @@ class Engine:
     def withdraw(self, request: Request, message: Message | None) -> None:
         """A receive is no longer wanted. `message` is what it was given, if anything."""
         self.effects.append(Release(request))
-        self.mailbox.withdraw(request, message)
+        receiver = self.mailbox if isinstance(request.action, Receive) else self.shares
+        receiver.withdraw(request, message)
 
     def receive(self, peer: int, frame: Frame) -> None:
         match frame:

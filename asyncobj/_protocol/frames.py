@@ -87,10 +87,11 @@ class Credit(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """Takes a rank's move in a share to the coordinator."""
+    """Takes a rank's `IndexRequest` to the coordinator of a share."""
 
     channel: int
     intent: int
+    granted: int
 
 
 class Grant(NamedTuple):
@@ -101,7 +102,7 @@ class Grant(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """A coordinator's last frame. The data is JSON: the share's members, and any that it lost."""
+    """A coordinator's last frame. The data is the rest of the share's state, as JSON."""
 
     channel: int
     next_index: int

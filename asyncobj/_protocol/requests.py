@@ -65,14 +65,17 @@ class Receive(NamedTuple):
 
 class Intent(enum.IntEnum):
     TAKE = 1  # The rank wants the next index.
-    LEAVE = 2  # It wants no more, and the others go on.
-    STOP = 3  # It wants no more, and nobody else is to get any.
+    KEEP = 2  # Its program has been given the index `granted`.
+    RETURN = 3  # The indices that its withdrawn requests were given are for any rank.
+    LEAVE = 4  # It wants no more, and the others go on.
+    STOP = 5  # It wants no more, and nobody else is to get any.
 
 
 class IndexRequest(NamedTuple):
-    """A rank's move in a share. Its outcome is an index, or NO_INDEX."""
+    """A rank's step in a share. Its outcome is an index, or NO_INDEX."""
 
     intent: Intent
+    granted: int = NO_INDEX
 
 
 Action = Collective | Send | Receive | IndexRequest

@@ -18,20 +18,30 @@ class EarlierTraceback(Exception):
     """Shows where an exception was first raised, as its `__cause__`."""
 
 
+class _LogEntry:
+    text = ""
+    is_read = False
+
+    def write(self) -> None:
+        if not self.is_read:
+            logger.error(self.text)
+
+
 class Failed:
     """A future's error. The first reader gets the exception itself, and later ones get copies."""
 
-    def __init__(self, error: BaseException, origin: object = None) -> None:
+    def __init__(self, error: BaseException) -> None:
         self.copy = clone(error)
         self._unread = [error]
-        self._alarm = None
-        if origin is not None:
-            message = f"{origin} failed and nobody read the error: {summary(error)}"
-            self._alarm = weakref.finalize(self, logger.error, message)
+        self._log = _LogEntry()
+
+    def log_if_never_read(self, origin: object) -> None:
+        if not self._log.is_read and not self._log.text:
+            self._log.text = f"{origin} failed and nobody read the error: {summary(self.copy)}"
+            weakref.finalize(self, self._log.write)
 
     def mark_read(self) -> None:
-        if self._alarm:
-            self._alarm.detach()
+        self._log.is_read = True
 
     def take(self) -> BaseException:
         self.mark_read()
@@ -40,7 +50,7 @@ class Failed:
         except IndexError:
             return clone(self.copy)
 
-    def raise_copy(self, _: object) -> NoReturn:
+    def raise_copy(self) -> NoReturn:
         self.mark_read()
         raise clone(self.copy)
 

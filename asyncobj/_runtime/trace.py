@@ -7,8 +7,6 @@ long as that phase keeps it waiting. The log has the full times.
 
 import contextlib
 import logging
-import math
-import queue
 import threading
 import time
 
@@ -18,6 +16,7 @@ from asyncobj._compat import torch_private
 from asyncobj._runtime.process import logger
 
 PHASES = ("capture", "sizes", "payload", "unpickle")
+NO_SPAN = contextlib.nullcontext()
 
 
 def is_wanted() -> bool:
@@ -32,41 +31,39 @@ class Trace:
         self._call = call
         self._began = {"capture": time.monotonic()}
         self._reached = 0
-        self._drawn = 1
-        self._following = threading.Lock()
-        self._changed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._drawn = 0  # The last phase whose span has been opened.
+        self._drawing: dict[int, contextlib.ExitStack] = {}  # The open span, by its thread.
 
     def span(self, phase: str) -> contextlib.AbstractContextManager[object]:
         if not torch_private.is_profiling():
-            return contextlib.nullcontext()
+            return NO_SPAN
         return torch.profiler.record_function(f"asyncobj::{self._operation}::{phase}")
 
     def enter(self, phase: str) -> None:
         self._began.setdefault(phase, time.monotonic())
         self._reached = max(self._reached, PHASES.index(phase))
-        self._changed.put(None)
+        if threading.get_ident() in self._drawing:
+            self.draw()
 
-    def end(self, outcome: str) -> None:
-        began = dict(self._began)
+    def end(self, error: BaseException | None) -> None:
+        if self._reached == len(PHASES):
+            return
+        self._reached, began = len(PHASES), dict(self._began)
         ends = [*list(began.values())[1:], time.monotonic()]
         spent = zip(began.items(), ends, strict=True)
         times = ", ".join(f"{phase} {(end - start) * 1e3:.3f} ms" for (phase, start), end in spent)
         sizes = f"{self.bytes_out} bytes out, {self.bytes_in} bytes in"
+        outcome = "done" if error is None else f"failed ({type(error).__name__})"
         logger.debug("%s %s: %s; %s", self._call, outcome, sizes, times)
-        self._reached = len(PHASES)
-        self._changed.put(None)
 
-    def follow(self, timeout: float | None, until: int = len(PHASES)) -> None:
-        """Draw the phases before `until`, waiting at most `timeout` for them to end."""
-        # Only the first reader draws, since a notice of change wakes just one.
-        if not self._following.acquire(blocking=False):
-            return
-        give_up_at = time.monotonic() + (math.inf if timeout is None else timeout)
-        with contextlib.suppress(queue.Empty):
-            while (phase := self._drawn) < until and torch_private.is_profiling():
-                with self.span(PHASES[phase]):
-                    while self._reached <= phase:
-                        left = max(0.0, give_up_at - time.monotonic())
-                        self._changed.get(timeout=None if left == math.inf else left)
-                self._drawn = phase + 1
-        self._following.release()
+    def draw(self) -> None:
+        """Draw the phases that have ended, and leave the span of the current one open."""
+        span = self._drawing.setdefault(threading.get_ident(), contextlib.ExitStack())
+        while (phase := self._drawn + 1) <= min(self._reached, len(PHASES) - 1):
+            self._drawn = phase
+            span.close()
+            span.enter_context(self.span(PHASES[phase]))
+
+    def stop_drawing(self) -> None:
+        self.draw()
+        self._drawing.pop(threading.get_ident()).close()

@@ -149,6 +149,10 @@ def stop(timeout: float, drop_callbacks: bool = False) -> bool:
     return not others
 
 
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def is_worker() -> bool:
     return threading.current_thread().name == _NAME
 

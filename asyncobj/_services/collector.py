@@ -1,20 +1,20 @@
 """Collector: items from every rank, streamed to one, with no agreement on how many."""
 
+from functools import partial
 from types import TracebackType
 from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._api.plans import Plan, Task
-from asyncobj._api.sessions import Session
-from asyncobj._api.start import operation
-from asyncobj._call import results
-from asyncobj._call.call import Delivery
-from asyncobj._call.future import Future, done_within, future_of
+from asyncobj._call.call import Call
+from asyncobj._call.future import Future, future_of
+from asyncobj._call.promise import Promise
 from asyncobj._compat.torch_private import eager
 from asyncobj._errors import ClosedError
 from asyncobj._protocol.requests import Send
-from asyncobj._services.streams import Opened, Reader, Writer
+from asyncobj._runtime.failures import clone
+from asyncobj._services import streams
+from asyncobj._services.subchannel import Subchannel
 
 T = TypeVar("T")
 
@@ -34,17 +34,19 @@ class Collector(Generic[T]):
         ['a', 'b']
     """
 
-    def __init__(self, opening: Delivery) -> None:
-        self._opened = Opened(opening)
-        self._writer = Writer(self._opened)
-        self._reader = Reader(
-            self._opened,
+    def __init__(self, opening: Call) -> None:
+        self._channel = Subchannel(opening)
+        self._reader = streams.Reader(
+            self._channel,
             "had not closed it. The root must close it too before its iteration can end.",
         )
-        self._closed: Future[None] | None = None
+        self._is_closed = False
+        self._all_sent = Promise("collector.close")
+        self._closing: Future[None] = future_of(self._all_sent)
+        opening.listen(partial(_fail_sends_if_broken, self._channel))
 
-    @operation
-    def put(self, obj: T) -> Plan[Future[None]]:
+    @eager
+    def put(self, obj: T) -> Future[None]:
         """Send an item to the root.
 
         Args:
@@ -60,22 +62,16 @@ class Collector(Generic[T]):
             >>> with Channel().collector() as collector:
             ...     collector.put("an item").wait()
         """
-        opened, writer = self._opened, self._writer
-
-        def check(_: Session) -> Task:
-            if writer.closed:
-                raise ClosedError(f"put after close, on the {opened.request}")
-            return Task(Send(opened.root), {opened.root: obj}, results.NOTHING)
-
-        return Plan(
-            opened.handle,
-            "collector.put",
-            None,
-            check,
-            lambda _: None if writer.closed else Send(opened.root),
-            wrap=lambda delivery: future_of(writer.track(delivery.promise)),
-            refusal=opened.error(),
-        )
+        channel = self._channel
+        if error := channel.error():
+            (refused := Promise("collector.put")).fail(error)
+            return future_of(refused)
+        if self._is_closed:
+            raise ClosedError(f"put after close, on the {channel.opening.request}")
+        sent = channel.start("collector.put", Send(channel.root), {channel.root: obj})
+        if error := channel.error():  # The opening has failed meanwhile.
+            sent.deliver(error, is_held=True)
+        return future_of(sent)
 
     @eager
     def close(self) -> Future[None]:
@@ -90,8 +86,9 @@ class Collector(Generic[T]):
             >>> list(collector)
             []
         """
-        self._closed = self._closed or future_of(self._writer.close())
-        return self._closed
+        if not self._is_closed:  # After Ctrl-C these steps are repeated, which does no harm.
+            self._settle_after(streams.end(self._channel))
+        return self._closing
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +99,7 @@ class Collector(Generic[T]):
         if error is None:
             self.close().wait()
         else:
-            self._writer.abort(error)
+            self._abort(error)
 
     async def __aenter__(self) -> Self:
         return self
@@ -113,18 +110,49 @@ class Collector(Generic[T]):
         if error is None:
             await self.close()
         else:
-            self._writer.abort(error)
+            self._abort(error)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[int, T]:
-        return self._reader.wait()  # type: ignore[return-value]
+        return self._reader.next()  # type: ignore[return-value]
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[int, T]:
-        while (signal := self._reader.signal()) and await done_within(signal, self._opened.timeout):
-            pass
-        return self._reader.take(StopAsyncIteration)  # type: ignore[return-value]
+        return await self._reader.next_async()  # type: ignore[return-value]
+
+    def _abort(self, error: BaseException) -> None:
+        if not self._is_closed:
+            self._all_sent.ignore()
+            self._settle_after(streams.abort(self._channel.opening, error))
+
+    def _settle_after(self, last: Call) -> None:
+        unfinished = {self._channel.opening, last, *_unfinished_sends(self._channel)}
+        for call in list(unfinished):
+            call.listen(partial(_on_done, call, unfinished, self._all_sent))
+        self._is_closed = True
+
+
+def _unfinished_sends(channel: Subchannel) -> list[Call]:
+    calls = list(channel.session.transport.pending.values())
+    ours = [call for call in calls if call.request.context is channel.context]
+    return [call for call in ours if type(call.request.action) is Send and not call.outcome]
+
+
+def _fail_sends_if_broken(channel: Subchannel) -> None:
+    for call in _unfinished_sends(channel) if channel.error() else ():
+        if error := channel.error():  # Each call needs a copy of its own.
+            call.deliver(error, is_held=True)
+
+
+def _on_done(call: Call, unfinished: set[Call], all_sent: Promise) -> None:
+    assert call.outcome
+    if failed := call.outcome.failed:
+        failed.mark_read()
+        all_sent.fail(clone(failed.copy))
+    unfinished.discard(call)
+    if not unfinished:
+        all_sent.succeed()

@@ -1,7 +1,7 @@
-"""The iterator of `Channel.share`, which draws indices from the engine's deal."""
+"""The iterator of `Channel.share`, which asks the engine for one index at a time."""
 
+import asyncio
 import math
-import threading
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -9,110 +9,113 @@ from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._api.plans import Task
-from asyncobj._call import results
-from asyncobj._call.call import Delivery
-from asyncobj._call.future import done_within
-from asyncobj._call.promise import Promise
+from asyncobj._call.call import Call
+from asyncobj._call.promise import hand_over
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._protocol.requests import NO_INDEX, IndexRequest, Intent
-from asyncobj._services.streams import Opened
+from asyncobj._services.subchannel import Subchannel, done_within, on_io_thread
 
 T = TypeVar("T")
 
-
-class Hand:
-    """Fetches this rank's next index. The request stays pending if the wait is interrupted."""
-
-    def __init__(self, opened: Opened) -> None:
-        self._opened = opened
-        self._draw: Promise | None = None
-        self._has_left = threading.Lock()  # Only the first thread that leaves gives notice.
-        opened.session.exit_callbacks.add(self.leave)
-
-    def awaited(self) -> Promise | None:
-        """Return what to wait for before `take`, or None if there is nothing."""
-        outcome = self._opened.promise.outcome
-        if outcome is None:
-            return self._opened.promise
-        if not self._draw and not self._has_left.locked() and not outcome.failed:
-            self._draw = self._start(Intent.TAKE)
-        return self._draw if self._draw and self._draw.outcome is None else None
-
-    def wait(self) -> int | None:
-        while (awaited := self.awaited()) and awaited.wait(self.patience(awaited)):
-            pass
-        return self.take()
-
-    def patience(self, awaited: Promise) -> float:
-        # The opening has a deadline of its own, which can name the late ranks.
-        return self._opened.timeout if awaited is self._draw else math.inf
-
-    def take(self) -> int | None:
-        """Return the index that has been drawn, or None at the end."""
-        self._opened.promise.read()
-        if self._draw and self._draw.outcome is None:
-            raise self._deadline_error()
-        draw, self._draw = self._draw, None
-        index = draw.read() if draw else NO_INDEX
-        assert isinstance(index, int)
-        if index == NO_INDEX:
-            self.leave()
-        return None if index == NO_INDEX else index
-
-    def leave(self, intent: Intent = Intent.LEAVE) -> None:
-        if self._has_left.acquire(blocking=False):
-            # Until the opening has ended, other ranks may not know of the deal.
-            self._opened.promise.listen(partial(self._give_notice, intent))
-
-    def _give_notice(self, intent: Intent) -> None:
-        self._start(intent).ignore()
-        self._opened.session.exit_callbacks.discard(self.leave)
-
-    def _start(self, intent: Intent) -> Promise:
-        task = Task(IndexRequest(intent), {}, results.NOTHING)
-        return self._opened.start(f"{self._opened.request.name}.next", task, math.inf)
-
-    def _deadline_error(self) -> DeadlineError:
-        opened = self._opened
-        transport = opened.session.transport
-        draws = [r for r in list(transport.pending) if r.context is opened.handle.options.context]
-        ranks = {
-            rank
-            for r in draws
-            if type(r.action) is IndexRequest
-            for rank in transport.waiting_for(r)
-        }
-        return DeadlineError(
-            f"{opened.request} had no index for {opened.timeout:g} s from "
-            f"{name_ranks(ranks or {0})}, which hands them out. Iterating again goes on waiting.",
-            ranks=ranks,
-        )
+# An index that an interrupted wait did not take stays this long for the same rank's next try. That
+# keeps each rank's indices rising while it polls, and the other ranks wait no longer for it.
+RETURN_AFTER = 1.0
 
 
 class Share(Generic[T]):
     """Yields `(index, item)`. Dropping it leaves the remaining items to the other ranks."""
 
-    def __init__(self, items: Sequence[T], opening: Delivery) -> None:
+    def __init__(self, items: Sequence[T], opening: Call) -> None:
         self._items = items
-        self._hand = Hand(Opened(opening))
-        weakref.finalize(self, self._hand.leave).atexit = False
+        self._channel = Subchannel(opening)
+        self._timer: asyncio.TimerHandle | None = None  # This belongs to the I/O thread.
+        opening.session.exit_callbacks[opening] = self._leave = partial(_leave, opening)
+        weakref.finalize(self, self._leave).atexit = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[int, T]:
-        if (index := self._hand.wait()) is None:
-            raise StopIteration
-        return index, self._items[index]
+        self._channel.opening.wait()  # It has a deadline of its own, which names the late ranks.
+        return hand_over([], self._wait_and_take, self._give_back)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[int, T]:
-        hand = self._hand
-        while (awaited := hand.awaited()) and await done_within(awaited, hand.patience(awaited)):
-            pass
-        if (index := hand.take()) is None:
-            raise StopAsyncIteration
-        return index, self._items[index]
+        await done_within(self._channel.opening, math.inf)
+        offered: list[Call] = []
+        try:
+            await done_within(self._ask(offered), self._channel.timeout)
+        except BaseException:
+            for call in offered:
+                self._give_back(call)
+            raise
+        return hand_over(offered, partial(self._take, StopAsyncIteration), self._give_back)
+
+    def _wait_and_take(self, offered: list[Call]) -> tuple[int, T]:
+        self._ask(offered).wait(self._channel.timeout)
+        return self._take(StopIteration, offered)
+
+    def _ask(self, offered: list[Call]) -> Call:
+        opening = self._channel.opening
+        opening.read()
+        name = f"{opening.request.name}.next"
+        offered.append(self._channel.call(name, IndexRequest(Intent.TAKE), timeout=math.inf))
+        offered[0].commit({})
+        return offered[0]
+
+    def _take(self, stop: type[Exception], offered: list[Call]) -> tuple[int, T]:
+        (call,) = offered
+        if call.outcome is None or call.is_given_back:
+            raise self._deadline_error(call)
+        if call.outcome.failed or call.outcome.value == NO_INDEX:
+            self._leave()
+        index = call.read()
+        assert isinstance(index, int)
+        if index == NO_INDEX:
+            offered.clear()
+            raise stop
+        _request(self._channel, IndexRequest(Intent.KEEP, index))
+        try:
+            return index, self._items[index]
+        except Exception:
+            offered.clear()  # The error stands for the item, which must not come again.
+            raise
+
+    def _give_back(self, call: Call) -> None:
+        call.give_back()
+        on_io_thread(self._return_later)
+
+    def _return_later(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        action, loop = IndexRequest(Intent.RETURN), asyncio.get_running_loop()
+        self._timer = loop.call_later(RETURN_AFTER, _request, self._channel, action)
+
+    def _deadline_error(self, call: Call) -> DeadlineError:
+        ranks = self._channel.session.transport.waiting_for(call.request)
+        return DeadlineError(
+            f"{self._channel.opening.request} had no index for {self._channel.timeout:g} s from "
+            f"{name_ranks(ranks or {0})}, which hands them out. Iterating again goes on waiting.",
+            ranks=ranks,
+        )
+
+
+def give_up(opening: Call, _: BaseException, intent: Intent = Intent.LEAVE) -> None:
+    """Leave a share whether or not its iterator was made."""
+    opening.session.exit_callbacks[opening] = leave = partial(_leave, opening, intent)
+    leave()
+
+
+def _leave(opening: Call, intent: Intent = Intent.LEAVE) -> None:
+    if opening.outcome is None:  # Until the opening has ended, others may not know of the share.
+        opening.listen(partial(_leave, opening, intent))
+    elif opening in opening.session.exit_callbacks:
+        _request(Subchannel(opening), IndexRequest(intent))
+        opening.session.exit_callbacks.pop(opening, None)
+
+
+def _request(channel: Subchannel, action: IndexRequest) -> None:
+    if not channel.session.is_closed:
+        channel.notify(f"{channel.opening.request.name}.next", action, {}, math.inf)

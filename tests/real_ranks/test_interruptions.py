@@ -5,6 +5,7 @@ import itertools
 import logging
 import signal
 import sys
+import weakref
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.parametrize(
 def lines(rank, kind):
     logging.getLogger("asyncobj").disabled = True
     sys.unraisablehook = lambda _: None  # Some lines are in finalizers.
-    return each_line(rank, raising(kind))
+    return each_line(rank, raising(kind), after_try=True)
 
 
 @pytest.mark.parametrize("form", ["blocking", "async", "large"])
@@ -140,6 +141,33 @@ def test_a_receive_of_a_lone_waiting_message_loses_nothing(rank, size, transport
             if sender is None:
                 asyncobj.recv_object_list(out, 1, channel, timeout=20)
             assert out == [make(number)] and Counted.loads == (make is Counted), at_line.where
+
+
+@pytest.mark.parametrize("read", ["wait_all", "collect_all", "done", "callback"])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_message_that_is_read_after_an_interrupted_wait_comes_once(
+    rank, size, transport, kind, read
+):
+    channel = Channel(transport=transport)
+    reads = {
+        "wait_all": lambda future: torch.futures.wait_all([future]),
+        "collect_all": lambda future: torch.futures.collect_all([future]).wait(),
+        "done": lambda future: eventually(future.done),
+        "callback": lambda future: future.then(lambda done: done.value()).wait(20),
+    }
+    for number, at_line in lines(rank, kind):
+        if rank == 1:
+            for sign in (1, -1):
+                asyncobj.send_object_list([sign * number], 0, channel)
+            continue
+        future = asyncobj.recv_object_list(out := [None], 1, channel, async_op=True)
+        with contextlib.suppress(kind), at_line:
+            future.wait()
+        reads[read](future)
+        assert out == [number], at_line.where
+        dropped, future = weakref.ref(future), None
+        eventually(lambda dropped=dropped: dropped() is None)
+        assert channel.recv(1).wait(20) == [-number], at_line.where
 
 
 @on_ranks(2)

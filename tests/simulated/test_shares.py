@@ -1,4 +1,4 @@
-"""Random shares, in which ranks ask at their own pace, leave early, stop the rest, exit and die."""
+"""Random shares, in which ranks go at their own pace, cancel, leave, stop the rest and die."""
 
 import math
 import random
@@ -20,6 +20,8 @@ class Sharing:
         self.length = self.random.choice([0, 1, 5, 30])
         self.drawn = {rank: [] for rank in sim.ranks}
         self.endings = {}
+        self.cancels = self.random.choice([0, 0.3])
+        self.has_returned = False  # Only a returned index may come out of order.
         self.victim = self.random.choice(sim.ranks) if self.random.random() < 0.3 else None
 
     def run(self):
@@ -36,12 +38,15 @@ class Sharing:
         assert self.endings.keys() >= set(self.sim.ranks) - {self.victim}, "a rank hung"
         everyones = sorted(index for indices in self.drawn.values() for index in indices)
         assert len(everyones) == len(set(everyones))
-        assert all(indices == sorted(indices) for indices in self.drawn.values())
+        assert self.has_returned or all(
+            indices == sorted(indices) for indices in self.drawn.values()
+        )
         if not self.victim:
-            assert everyones == list(range(len(everyones)))
             endings = set(self.endings.values())
+            may_have_gaps = self.has_returned or Intent.STOP in endings
+            assert may_have_gaps or everyones == list(range(len(everyones)))
             if Intent.TAKE in endings and Intent.STOP not in endings:
-                assert len(everyones) == self.length
+                assert everyones == list(range(self.length))
 
     def _make(self, rank, call, context):
         call.on_change = partial(self.sim.soon, partial(self._go_on, rank, call, context))
@@ -54,10 +59,29 @@ class Sharing:
         elif call.outcome == NO_INDEX:
             self.endings[rank] = call.action.intent
         else:
-            self.drawn[rank] += [call.outcome] if isinstance(call.outcome, int) else []
-            (intent,) = self.random.choices(list(Intent), [30, 4, 0.3])
-            return self._make(rank, Call(rank, IndexRequest(intent), context=context), context)
-        rank.leave(Cause.EXITED)
+            if isinstance(call.outcome, int):
+                self.drawn[rank].append(call.outcome)
+                rank.start(Call(rank, IndexRequest(Intent.KEEP, call.outcome), context=context))
+            return self._ask(rank, context)
+        leaving = Call(rank, IndexRequest(Intent.LEAVE), context=context)
+        leaving.on_change = partial(self.sim.soon, partial(rank.leave, Cause.EXITED))
+        rank.start(leaving)
+
+    def _ask(self, rank, context, has_cancelled=False):
+        (intent,) = self.random.choices([Intent.TAKE, Intent.LEAVE, Intent.STOP], [30, 4, 0.3])
+        call = Call(rank, IndexRequest(intent), context=context)
+        self.has_returned |= has_cancelled and intent is not Intent.TAKE
+        if intent is Intent.TAKE and self.random.random() < self.cancels:
+            self.sim.soon(partial(self._cancel, rank, rank.start(call), context))
+        else:
+            self._make(rank, call, context)
+
+    def _cancel(self, rank, call, context):
+        rank.withdraw(call)
+        if self.random.random() < 0.1:
+            self.has_returned = True
+            rank.start(Call(rank, IndexRequest(Intent.RETURN), context=context))
+        self.sim.soon(partial(self._ask, rank, context, has_cancelled=True))
 
 
 def test_each_index_goes_to_exactly_one_rank():

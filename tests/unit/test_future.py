@@ -30,7 +30,7 @@ def test_ctrl_c_interrupts_a_wait():
     future = Future()
 
     def interrupt():
-        eventually(lambda: future._promise._gates)
+        eventually(lambda: future._promise._sleepers)
         os.kill(os.getpid(), signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -120,5 +120,5 @@ def test_await_works_in_any_loop_again_and_again_and_holds_no_thread():
         return await future, await future
 
     assert all(task.cancelled() for task in asyncio.run(abandon_many()))
-    assert not future.done() and not future._promise._listeners
+    assert not future.done() and not future._promise._awaits
     assert asyncio.run(complete()) == (7, 7)

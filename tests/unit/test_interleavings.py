@@ -1,37 +1,45 @@
 """Any two things that can happen to a future at once, with one run at each line of the other."""
 
 import itertools
+import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from asyncobj import ClosedError
+from asyncobj import Channel, ClosedError
+from asyncobj._api.handle import handle_for
+from asyncobj._call import results
+from asyncobj._call.call import Call
 from asyncobj._call.future import future_of
-from asyncobj._call.promise import Outcome
-from asyncobj._call.receipt import Receipt
+from asyncobj._protocol.requests import Receive
 from tests.support.interrupts import AtLine
+from tests.support.ranks import eventually
 
 
 class AwaitedReceive:
     def __init__(self):
         self.returns, self.seen, self.callbacks = [], [], []
-        self.receipt = Receipt("a receive", lambda: self.returns.append("message"))
-        self.future = future_of(self.receipt)
-        self.receipt.listen(lambda: self.callbacks.append(self.receipt.outcome))
-        self.receipt.begin_await(self.ring)
+        transport = SimpleNamespace(pending={}, withdraw=self.returns.append)
+        options = handle_for(Channel()).options
+        session = SimpleNamespace(transport=transport)
+        self.call = Call(session, options, "recv", Receive(0), results.ONE, timeout=60)
+        self.future = future_of(self.call)
+        self.call.listen(lambda: self.callbacks.append(self.call.outcome))
+        self.call.begin_await(self.wake)
 
-    def ring(self):
+    def wake(self):
         pass
 
     def arrive(self):
-        self.receipt.offer(lambda: Outcome("message"))
+        self.call.deliver({0: pickle.dumps("message")})
 
     def cancel(self):
-        self.receipt.end_await(self.ring, is_cancelled=True)
+        self.call.end_await(self.wake)
 
     def look(self):
         if self.future.done():
-            self.seen.append(self.receipt.outcome)
+            self.seen.append(self.call.outcome)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +59,8 @@ def test_a_message_is_either_delivered_or_given_back(order, overlap):
             return
         for step in (*steps[overlap + 2 :], receive.look):
             step()
-        outcome = receive.receipt.outcome
+        outcome = receive.call.outcome
+        eventually(lambda receive=receive: receive.callbacks)
         assert all(seen is outcome for seen in receive.seen) and receive.callbacks == [outcome]
         if receive.returns:
             with pytest.raises(ClosedError):

@@ -1,0 +1,74 @@
+"""What a call is made on: one process group's session, and the interface of its transport."""
+
+import abc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from asyncobj._codec.dump import Capture
+from asyncobj._protocol.requests import Context, Contribution, Request
+
+if TYPE_CHECKING:
+    from asyncobj._call.call import Call
+
+
+class Transport(abc.ABC):
+    """Carries one group's calls. Any thread may call its methods.
+
+    Constructing one has no effect and needs no file or thread. So it cannot fail, and a call
+    always has somewhere to take its turn.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        # A call is here until it has an outcome and the transport has let go of its memory.
+        self.pending: dict[Request, Call] = {}
+
+    @abc.abstractmethod
+    def pack(self, call: "Call", captures: Mapping[int, Capture]) -> Contribution:
+        """Put objects into the form that this transport carries."""
+
+    @abc.abstractmethod
+    def submit(self, call: "Call", contribution: Contribution) -> None:
+        """Start the call. If it has been submitted before, only make sure that it goes on."""
+
+    @abc.abstractmethod
+    def withdraw(self, call: "Call") -> None:
+        """Take back a receive, and keep any message that it was given for the next one."""
+
+    def configure(self, context: Context) -> None:  # noqa: B027
+        """Apply a channel's limits before this rank has made a call on it."""
+
+    def waiting_for(self, request: Request) -> set[int]:
+        return set()
+
+    def retire(self) -> None:  # noqa: B027
+        """The group has been destroyed. Pending calls go on."""
+
+    def begin_closing(self, linger: float, exits: bool) -> None:  # noqa: B027
+        """Stop taking calls, and give what has been sent `linger` seconds to arrive."""
+
+    def wait_until_closed(self, store_lives_on: bool) -> None:  # noqa: B027
+        """Return once nothing is held. The caller then fails what is still pending."""
+
+
+@dataclass(eq=False)
+class Session:
+    """It never keeps its group alive, and outlives it for as long as calls are pending."""
+
+    transport: Transport
+    rank: int
+    size: int
+    kind: str  # This is "host" or "group".
+    why: str  # Why "auto" has chosen "group".
+    is_default: bool
+    global_ranks: Sequence[int]
+    group_timeout: Callable[[], float] = lambda: math.inf
+    unwatch: Callable[[], object] = lambda: None  # Stops waiting for the group's destruction.
+    is_closed: bool = False
+    # Closing calls each of these, and then waits for it to remove itself.
+    exit_callbacks: dict[object, Callable[[], object]] = field(default_factory=dict)

@@ -1,0 +1,81 @@
+"""The channel that a collective has opened, for the calls of one collector, share or map."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Generator, Mapping
+from types import coroutine
+from typing import Any, cast
+
+from asyncobj._call.call import Call
+from asyncobj._call.promise import Promise
+from asyncobj._call.results import NOTHING, Builder
+from asyncobj._errors import DeadlineError
+from asyncobj._protocol.requests import Action, Collective, Contribution
+from asyncobj._runtime.failures import clone
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+
+
+class Subchannel:
+    """It has no state of its own, so any number of them can stand for one opening."""
+
+    def __init__(self, opening: Call) -> None:
+        action = opening.request.action
+        assert isinstance(action, Collective) and action.opens
+        self.opening, self.session, self.action = opening, opening.session, action
+        self.context = action.opens
+        self.root = max(action.root, 0)
+        self.timeout = opening.request.timeout
+        self._options = dataclasses.replace(
+            opening.options, context=self.context, timeout=self.timeout
+        )
+
+    def call(
+        self, name: str, action: Action, builder: Builder = NOTHING, timeout: float | None = None
+    ) -> Call:
+        """Return a call that has yet to be submitted."""
+        return Call(
+            self.session, self._options, name, action, builder, timeout, False, self.opening
+        )
+
+    def start(
+        self, name: str, action: Action, objects: Mapping[int, object], builder: Builder = NOTHING
+    ) -> Call:
+        call = self.call(name, action, builder)
+        try:
+            call.submit(objects)
+        except BaseException as error:
+            call.abandon(error)
+            raise
+        return call
+
+    def notify(
+        self, name: str, action: Action, encoded: Contribution, timeout: float | None = None
+    ) -> Call:
+        """Start a call that has nothing to pickle. Its failure is not logged."""
+        call = self.call(name, action, timeout=timeout)
+        try:
+            call.ignore()
+            call.commit(encoded)
+        except BaseException:
+            call.commit(encoded)
+            raise
+        return call
+
+    def error(self) -> Exception | None:
+        """Return a copy of the opening's error, unless the late ranks may still come."""
+        failed = self.opening.outcome and self.opening.outcome.failed
+        if not failed or isinstance(failed.copy, DeadlineError):
+            return None
+        return cast(Exception, clone(failed.copy))
+
+
+def on_io_thread(event: Callable[[], object]) -> None:
+    """Run an event where Ctrl-C cannot come, and where no other event runs at the same time."""
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit.
+        shared(IoThread).post(event)
+
+
+@coroutine
+def done_within(promise: Promise, limit: float) -> Generator[Any, None, bool]:
+    return (yield from promise.wait_async(limit))
