@@ -5,8 +5,8 @@ import contextlib
 import socket
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch.distributed as dist
@@ -34,14 +34,14 @@ from asyncobj._protocol.requests import (
     Request,
     inline_limit,
 )
-from asyncobj._runtime import completion, workers
+from asyncobj._runtime import completion, io_thread, workers
 from asyncobj._runtime.failures import describe
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import logger, shared
 
 MIN_LINGER = 2.0
 _MAX_SPARE_COPY = 2**28
-_SURVEY_TIMEOUT = 2.0
+_READ_TURNS_TIMEOUT = 2.0
 
 
 class HostTransport(Transport):
@@ -53,6 +53,8 @@ class HostTransport(Transport):
         self._connector = Connector(group, self._on_decided) if group and self.size > 1 else None
         self._closed = threading.Event()
         self._close_by = 0.0
+        # A call with None in place of a contribution is being withdrawn.
+        self._submitted: deque[tuple[Call, Contribution | None]] = deque()
         self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
         # The rest belongs to the I/O thread.
         self._is_open = False
@@ -64,7 +66,7 @@ class HostTransport(Transport):
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._survey: asyncio.Task[None] | None = None
+        self._reading_turns: asyncio.Task[None] | None = None
 
     def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
         copy = call.options.copy
@@ -86,10 +88,12 @@ class HostTransport(Transport):
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         self.pending[call.request] = call
-        self._io.post(partial(self._start, call, contribution))
+        self._submitted.append((call, contribution))
+        self._wake()
 
     def withdraw(self, call: Call) -> None:
-        self._io.post(partial(self._withdraw, call))
+        self._submitted.append((call, None))
+        self._wake()
 
     def configure(self, context: Context) -> None:
         self._contexts.add(context)
@@ -106,7 +110,7 @@ class HostTransport(Transport):
 
     def begin_closing(self, linger: float, exits: bool) -> None:
         self._close_by = time.monotonic() + max(linger, MIN_LINGER)
-        if self._is_open or self.pending:
+        if self in self._io.users:
             self._io.post(partial(self._begin_closing, exits))
         else:
             self._is_closing = True
@@ -117,6 +121,10 @@ class HostTransport(Transport):
         if self._connector:
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
+
+    def _wake(self) -> None:
+        self._io.users.add(self)
+        self._io.post(self._progress)
 
     def _on_staged(self, call: Call, staged: payload.HostPayload, error: Exception | None) -> None:
         if error is None:
@@ -145,9 +153,26 @@ class HostTransport(Transport):
                 lost.say_goodbye(exits=False)  # Otherwise the peer would take this rank for dead.
             lost.close()
 
-    def crash(self, error: BaseException | None) -> None:
+    def crash(self, error: BaseException) -> None:
+        """A collective or a send that the engine has yet to start still goes out, in its turn."""
         for call in list(self.pending.values()):
-            call.deliver(AsyncObjError(f"{call.request} met an internal error: {error!r}"))
+            failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
+            if call.is_withdrawable and not call.is_started and not call.outcome:
+                self._submitted.append((call, None))
+            call.deliver(failure, is_held=not (call.is_started or call.is_withdrawable))
+
+    def _progress(self) -> None:
+        try:
+            if not self._is_open and not self._is_closing:
+                self._open()
+        except OSError as error:  # The process is out of descriptors, which may pass.
+            self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._progress)
+            return self.crash(error)
+        for _ in range(len(self._submitted)):
+            call, contribution = self._submitted.popleft()
+            self._withdraw(call) if contribution is None else self._start(call, contribution)
+        if self._closed.is_set():
+            self._io.leave(self)
 
     def _open(self) -> None:
         introduction = bytes(MACHINE_ID_BYTES)
@@ -156,7 +181,6 @@ class HostTransport(Transport):
             introduction = bytes.fromhex(connector.endpoint.machine) + connector.endpoint.encode()
         self.engine = Engine(self.rank, self.size, introduction)
         self._peers[self.rank] = Peer(self, self.rank, Link)
-        self._io.users.add(self)
         self._is_open = True
         self._take_contexts()
         for peer in connector.dead_members() if connector else ():
@@ -173,8 +197,6 @@ class HostTransport(Transport):
             return None if request in self._calls else call.release()
         if self._is_closing:
             return call.deliver(ClosedError(f"{request} was made after its group had closed"))
-        if not self._is_open:
-            self._open()
         call.is_started = True
         self._calls[request] = call
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
@@ -229,9 +251,7 @@ class HostTransport(Transport):
             case effects.PayloadStarted() if call := self._calls.get(effect.request):
                 call.enter("payload")
             case effects.SetTimer():
-                if self._timer:
-                    self._timer.cancel()
-                self._timer = self._io.loop.call_at(effect.when, self._io.run, self._tick)
+                self._set_timer(effect.when, self._tick)
             case effects.GiveUp() if connector and effect.rank != self.rank:
                 connector.note_loss(effect.rank, effect.loss)
                 connector.give_up(effect.rank, effect.loss)
@@ -241,7 +261,7 @@ class HostTransport(Transport):
                 connector.endpoint.turns = {str(key): turn for key, turn in effect.turns.items()}
                 connector.directory.publish(connector.endpoint)
             case effects.ReadTurns():
-                self._survey = self._io.spawn(self._read_turns())
+                self._reading_turns = self._io.spawn(self._read_turns())
             case effects.Warn():
                 workers.submit(partial(logger.warning, effect.text))
 
@@ -259,6 +279,11 @@ class HostTransport(Transport):
                     shared_files.recycle(file)
             call.deliver(effect.outcome) if isinstance(effect, effects.Finish) else call.release()
 
+    def _set_timer(self, when: float, event: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._io.loop.call_at(when, self._io.run, event)
+
     def _tick(self) -> None:
         self.engine.tick(time.monotonic())
         self.apply_soon()
@@ -268,7 +293,7 @@ class HostTransport(Transport):
         if connector := self._connector:
             with contextlib.suppress(asyncio.TimeoutError):
                 reading = connector.directory.turns(connector.endpoint.attempt)
-                turns = await asyncio.wait_for(reading, _SURVEY_TIMEOUT)
+                turns = await asyncio.wait_for(reading, _READ_TURNS_TIMEOUT)
         self.engine.on_turns(turns)
         self._io.run(self.apply_soon)
 
@@ -279,6 +304,7 @@ class HostTransport(Transport):
             self._apply()
             self._io.spawn(self._close(exits))
         else:
+            self._io.leave(self)
             self._closed.set()
         self._is_closing = True
 
@@ -286,7 +312,7 @@ class HostTransport(Transport):
         began = time.monotonic()
         if self._timer:
             self._timer.cancel()
-        await listener.cancel([self._survey] if self._survey else [])
+        await listener.cancel([self._reading_turns] if self._reading_turns else [])
         if self._connector:
             await self._connector.close()
         for peer in list(self._peers.values()):

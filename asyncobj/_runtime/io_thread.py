@@ -6,6 +6,7 @@ place in the queue is its place in the order.
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
@@ -15,16 +16,18 @@ from asyncobj._runtime.process import logger
 
 Event = Callable[[], object]
 
+RETRY_AFTER = 0.1  # How soon to try again what has failed for want of descriptors.
+
 _NAME = "asyncobj-io"
 
 
 class User(Protocol):
-    def crash(self, error: BaseException | None) -> None:
-        """An event has raised, so the calls that wait on this thread must not be left hanging."""
+    def crash(self, error: BaseException) -> None:
+        """This thread cannot do its work, so the calls that wait on it must not be left hanging."""
 
 
 class IoThread:
-    """Only `post` and `join` are for other threads."""
+    """Other threads may call `post` and `join`, and add to `users`."""
 
     loop: asyncio.AbstractEventLoop
 
@@ -59,8 +62,7 @@ class IoThread:
                 flush()
         except Exception as error:
             logger.exception("an internal error on the I/O thread")
-            for user in list(self.users):
-                user.crash(error)
+            self._crash(error)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self.loop.create_task(coroutine)
@@ -78,14 +80,22 @@ class IoThread:
         while self._inbox and self._running.acquire(blocking=False):
             try:
                 self._serve()
+            except OSError as error:
+                self._crash(error)
+                time.sleep(RETRY_AFTER)
             finally:
                 self._wakeup = None
                 self._running.release()
 
+    def _crash(self, error: BaseException) -> None:
+        for user in list(self.users):
+            user.crash(error)
+
     def _serve(self) -> None:
+        wakeup = Wakeup()
         self.loop = asyncio.SelectorEventLoop()
         self.loop.set_debug(False)
-        self._wakeup = wakeup = Wakeup()
+        self._wakeup = wakeup
         self.loop.add_reader(wakeup.fileno(), self.run, self._drain, wakeup)
         wakeup.set()
         self.loop.run_forever()

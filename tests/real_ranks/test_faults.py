@@ -354,6 +354,37 @@ def test_a_receiver_that_is_really_out_of_memory(rank, size):
     assert channel.all_gather(rank).wait() == [0, 1, 2]
 
 
+@contextlib.contextmanager
+def no_free_descriptors():
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    with contextlib.suppress(OSError):
+        while True:
+            held.append(os.dup(0))
+    yield
+    for descriptor in held:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize("has_io_thread", [False, True])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_first_call_with_no_free_descriptors_takes_its_turn(rank, size, has_io_thread):
+    channel, group = Channel(timeout=20), dist.new_group()
+    if has_io_thread:
+        Channel(group).barrier().wait()
+    if rank == 0:
+        with no_free_descriptors():
+            for future in (channel.all_gather("first"), channel.recv(1)):
+                with pytest.raises(asyncobj.AsyncObjError, match="Too many open files"):
+                    future.wait()
+    else:
+        assert channel.all_gather("first").wait() == ["first"] * 2
+        channel.send("for the next receive", 0)
+    assert channel.all_gather("second").wait() == ["second"] * 2
+    assert rank or channel.recv(1).wait() == "for the next receive"
+
+
 @on_ranks(1)
 def test_ctrl_c_on_the_group_transport_leaves_nothing_pending(rank, size):
     channel = Channel(transport="group")

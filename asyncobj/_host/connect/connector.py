@@ -7,6 +7,7 @@ only be late, so a dial goes on until there is evidence that it is hopeless.
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import math
 import os
 import socket
@@ -52,7 +53,6 @@ class Connector:
         self.endpoint = Endpoint(
             os.urandom(16).hex(),
             attempt=os.getenv("TORCHELASTIC_RESTART_COUNT", ""),
-            machine=addresses.machine_id(),
             world_token=self.job.token,
         )
         self.known: dict[int, bytes] = {}  # The endpoints that came from the ranks themselves.
@@ -70,12 +70,16 @@ class Connector:
         self._listen_error = ""
 
     def open(self) -> None:
+        """Begin to listen. Out of descriptors, this raises OSError and may be tried again."""
         endpoint, store = self.endpoint, self.directory.store
+        endpoint.machine = addresses.machine_id()
         try:
             if store is None:
                 raise OSError("its group has been destroyed")
             self._listener = listener.listener_on(addresses.choose_host(store))
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             self._listen_error = f"this rank cannot listen: {error}"
         else:
             (endpoint.host, *endpoint.other_hosts), endpoint.port = (
