@@ -99,7 +99,7 @@ class Collectives:
         self.made: Counter[int] = Counter()
         self.layout: Layout | None = None
         # Until the join has shown where the ranks are, the tree treats them as one machine.
-        self.tree = Layout([0] * size).tree(rank)
+        self.tree = Layout([0] * size).tree(rank, may_be_flat=False)
         self._unfinished: Counter[int] = Counter()  # The number of calls, by channel.
         self._rank = rank
         self._introduction = introduction

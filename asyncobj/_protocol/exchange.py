@@ -17,7 +17,7 @@ class Exchange:
         self.is_over = False
         self._rank = rank
         self._tree = tree
-        self._parts = parts
+        self._parts = parts.copy()
         self._has_gone_up = False
 
     def hear(self, peer: int, frame: Sizes) -> None:
@@ -31,12 +31,15 @@ class Exchange:
 
     def advance(self) -> dict[int, list[Part]]:
         """Take the next step, once nobody is unheard. Return what to send to each neighbour."""
-        parent, children, subtree, positions = self._tree
-        if parent is not None and not self._has_gone_up:
+        parents, children, subtree, positions = self._tree
+        if parents and not self._has_gone_up:
             self._has_gone_up = True
-            self.unheard.add(parent)
+            self.unheard.update(parents)
             outward = [p for p in self._parts if p.dst < 0 or positions[p.dst] not in subtree]
-            return {parent: outward}
+            return {
+                parent: [part for part in outward if part.dst < 0 or positions[part.dst] in beyond]
+                for parent, beyond in parents.items()
+            }
         self.is_over = True
         return {
             child: [

@@ -12,18 +12,19 @@ RELAY_WIDTH = 2
 class Tree(NamedTuple):
     """One rank's place in the tree over which sizes and small objects travel.
 
-    The ranks below any node are a range of `positions`, so routing is a range check. When the top
-    of the tree is just two nodes, each is the other's parent, which saves a hop.
+    The ranks below any node are a range of `positions`, so routing is a range check. A node has one
+    parent, except at the top. There the nodes may be each other's parents, which saves a hop: two
+    nodes, or all the ranks of a small group on one machine.
     """
 
-    parent: int | None
+    parents: dict[int, range]  # With the positions that are reached through each.
     children: dict[int, range]
     subtree: range
     positions: Sequence[int]  # By rank.
 
     @property
     def neighbours(self) -> list[int]:
-        return [*self.children] if self.parent is None else [self.parent, *self.children]
+        return [*self.parents, *self.children]
 
 
 class Route(NamedTuple):
@@ -50,19 +51,23 @@ class Layout:
                 self._positions[rank] = position
             self._starts.append(self._starts[-1] + len(ranks))
 
-    def tree(self, rank: int) -> Tree:
+    def tree(self, rank: int, may_be_flat: bool = True) -> Tree:
         """Return a tree over the machines' first ranks, each of which tops its own machine's."""
+        everyone = range(len(self._positions))
+        if may_be_flat and len(self.machines) == 1 and len(everyone) <= 2 * WIDTH:
+            others = {other: range(other, other + 1) for other in everyone if other != rank}
+            return Tree(others, {}, range(rank, rank + 1), self._positions)
         machine = self._machine_of[rank]
         ranks, start = self.machines[machine], self._starts[machine]
         local = _node(self._local_index(rank), len(ranks), WIDTH, len(self.machines) == 1)
         children = {ranks[b.start]: range(start + b.start, start + b.stop) for b in local.branches}
         if local.parent is not None:
             subtree = range(start + local.subtree.start, start + local.subtree.stop)
-            return Tree(ranks[local.parent], children, subtree, self._positions)
+            return Tree({ranks[local.parent]: everyone}, children, subtree, self._positions)
         top = _node(machine, len(self.machines), WIDTH, may_pair=True)
         children |= {self.machines[b.start][0]: self._span(b) for b in top.branches}
-        parent = None if top.parent is None else self.machines[top.parent][0]
-        return Tree(parent, children, self._span(top.subtree), self._positions)
+        parents = {} if top.parent is None else {self.machines[top.parent][0]: everyone}
+        return Tree(parents, children, self._span(top.subtree), self._positions)
 
     def route(self, origin: int, rank: int) -> Route:
         """Return a binary tree over one gateway per machine, which serves its machine directly.

@@ -15,7 +15,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("size", "rounds"), [(2, 1), (17, 2), (273, 4), (1024, 6)])
+@pytest.mark.parametrize(("size", "rounds"), [(2, 1), (17, 1), (33, 4), (273, 4), (1024, 6)])
 def test_small_calls_are_bounded_by_the_width_of_the_tree(size, rounds):
     counts = count_one_call([0] * size, operations.SCATTER)
     assert counts["links"] <= WIDTH + 1

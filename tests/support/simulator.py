@@ -193,9 +193,9 @@ class Rank:
         sim = self.sim
         match effect:
             case effects.Transmit() if effect.peer in self.linked:
-                self._transmit(*effect)
+                self._transmit(*effect, self.rounds)
             case effects.Transmit():
-                self.backlog[effect.peer].append(effect)
+                self.backlog[effect.peer].append((*effect, self.rounds))
                 self._connect(effect.peer)
             case effects.Connect():
                 self._connect(effect.peer)
@@ -224,10 +224,10 @@ class Rank:
             self.wanted.add(peer)
             self.sim.soon(partial(self.dial, peer))
 
-    def _transmit(self, peer, frame, confirm):
+    def _transmit(self, peer, frame, confirm, rounds):
         other = self.sim.ranks[peer]
         self.messages += peer != self.rank
-        rounds = self.rounds + (peer != self.rank)
+        rounds += peer != self.rank
         if isinstance(frame, frames.AddressedPayload):
             return self._carry(peer, partial(other._on_manifest, self, frame, rounds))
         self._carry(peer, partial(other._on_frame, self, frame, rounds))
