@@ -19,12 +19,15 @@ IS_LINUX = sys.platform == "linux"
 
 if IS_LINUX:
     import fcntl
+    import resource
     import termios
 
     # These go through PyDLL, which keeps the GIL. Beside a busy thread it takes 5 ms to get back.
     _libc = ctypes.PyDLL(None, use_errno=True)
     _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     _libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
+    _libc.write.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)
+    _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
     _libc.pwrite.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
     # This one may take long, so it lets other threads run.
@@ -34,6 +37,7 @@ if IS_LINUX:
 _HUGE_PAGE = 2 * 2**20
 # These are Linux's numbers. Python's modules have only those that its build knew of.
 _MAP_FIXED, _MADV_HUGEPAGE, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 14, 25, 1
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it needs.
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
 
@@ -103,6 +107,36 @@ def create_memory_file() -> int:
     return _checked(_libc.memfd_create(b"asyncobj", _MFD_CLOEXEC))
 
 
+def create_log_file() -> int:
+    """Return a file in memory that can be appended to for ever, and freed from its start."""
+    descriptor = create_memory_file()
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+        free_range(descriptor, 0, mmap.PAGESIZE)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def limits_file_sizes() -> bool:
+    return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
+
+
+def append(descriptor: int, data: bytes) -> bool:
+    """Return whether all of `data` was written. No other thread's bytes come in between."""
+    return bool(_libc.write(descriptor, data, len(data)) == len(data))
+
+
+def free_range(descriptor: int, start: int, stop: int) -> None:
+    _checked(_libc.fallocate(descriptor, _PUNCH_HOLE, start, stop - start))
+
+
+def set_event(descriptor: int) -> None:
+    """Set a `Wakeup`, which may be another process's."""
+    _libc.eventfd_write(descriptor, 1)
+
+
 def _checked(result: int) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -156,9 +190,9 @@ def _transfer(
 
 
 class Wakeup:
-    """Wakes a thread that waits for `fileno` to be readable. Any thread may ring it.
+    """Wakes a thread that waits for `fileno` to be readable. Any thread may set it.
 
-    It closes when the last reference goes, so a late ring cannot hit a reused descriptor.
+    It closes when the last reference goes, so a late `set` cannot hit a reused descriptor.
     """
 
     def __init__(self) -> None:
@@ -177,15 +211,14 @@ class Wakeup:
 
     def set(self) -> None:
         if IS_LINUX:
-            _libc.eventfd_write(self._descriptor, 1)
-            return
+            return set_event(self._descriptor)
         try:
             self._writer.send(b"\0")
         except BlockingIOError:
-            return  # The socket is full of rings that have yet to be heard.
+            return  # The socket is full, so it is readable already.
 
     def clear(self) -> None:
-        """Forget the rings so far. There must have been one."""
+        """Make it unreadable again. It must have been set."""
         if IS_LINUX:
             os.read(self._descriptor, 8)
         else:

@@ -26,6 +26,9 @@ class LinkOwner(Protocol):
     def on_written(self, frame: Frame | LinkFrame) -> None:
         """A frame that was sent with `confirm` is in the kernel's hands."""
 
+    def catch_up(self) -> None:
+        """Handle whatever the peer has sent by other means before what has just been read."""
+
     def on_lost(self, loss: Loss) -> None: ...
 
     def flush_soon(self) -> None:
@@ -157,16 +160,20 @@ class SocketLink(Link):
         self._is_watching = wanted
 
     def _read(self) -> None:
+        frames, loss = [], None
         try:
             frames = self._receive()
         except BlockingIOError:
             return
         except (OSError, EOFError) as error:
-            return self._owner.on_lost(Loss(Cause.DIED, str(error)))
+            loss = Loss(Cause.DIED, str(error))
         except wire.WireError as error:
-            return self._owner.on_lost(Loss(Cause.UNUSABLE, str(error)))
+            loss = Loss(Cause.UNUSABLE, str(error))
+        self._owner.catch_up()
         for frame in frames:
             self._owner.on_frame(frame)
+        if loss:
+            self._owner.on_lost(loss)
 
     def _receive(self) -> list[Frame | LinkFrame]:
         scratch = shared(_Scratch).view

@@ -1,5 +1,6 @@
 """All that passes between this rank and one other: the engine's frames, and payloads."""
 
+import contextlib
 import math
 import os
 from collections import deque
@@ -9,11 +10,15 @@ from typing import Protocol, get_args
 
 import torch.distributed as dist
 
+from asyncobj._compat import system
+from asyncobj._compat.system import Wakeup
 from asyncobj._host.link import Link, SocketLink
+from asyncobj._host.log import LogReader, LogWriter
 from asyncobj._host.payloads import shared_files
 from asyncobj._host.payloads.carriers import Carrier, CarrierKind, FileCarrier, LinkCarrier
 from asyncobj._host.payloads.gloo_carrier import GlooCarrier
 from asyncobj._host.payloads.payload import HostPayload
+from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._host.payloads.transfers import Receiver, Sender
 from asyncobj._protocol import frames, link_frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
@@ -26,6 +31,7 @@ from asyncobj._runtime.process import shared
 
 _ENCRYPTED = 2  # The channel of a payload that holds frames.
 _ENGINE_FRAMES = frozenset(get_args(Frame))
+_LOGGED = (frames.Sizes, frames.Envelope)
 _ACKNOWLEDGED = (frames.Envelope, frames.Body)
 
 _Outgoing = tuple[Frame, bool]  # With whether the engine wants to hear that it has been sent.
@@ -39,6 +45,12 @@ class Host(Protocol):
     def apply_soon(self) -> None:
         """Carry out the engine's effects once the current events are handled."""
 
+    def start_submitted(self) -> None:
+        """Give the engine the calls that have been made."""
+
+    def log_wakeup(self) -> Wakeup:
+        """Return what local peers set after they have written to a log."""
+
     def lose(self, peer: int, loss: Loss) -> None: ...
 
 
@@ -48,7 +60,8 @@ class Peer:
     Between machines, a message counts as sent only when the peer's process has acknowledged it.
     Until then it may be in this machine's kernel, which discards it if this process ends abruptly.
 
-    If Gloo is to encrypt, the link is sealed: the engine's frames go through Gloo too, as payloads.
+    Inside a machine, sizes and envelopes go by a log, which is read before anything that comes by
+    the socket. If Gloo is to encrypt, the engine's frames go through Gloo too, as payloads.
     """
 
     def __init__(self, host: Host, rank: int, make_link: Callable[["Peer"], Link]) -> None:
@@ -66,10 +79,24 @@ class Peer:
         self._unacknowledged: deque[_Outgoing] = deque()
         self._to_acknowledge = 0
         self._to_encrypt: list[_Outgoing] = []
+        self.reader: LogReader | None = None
+        self.writer: LogWriter | None = None
+        # These wait for the peer to say whether it has a log, so that all take the same way.
+        self._to_log: list[_Outgoing] | None = None
+        if isinstance(self.link, SocketLink) and self.link.is_local:
+            self._offer_log()
 
     def transmit(self, frame: Frame | AddressedPayload, confirm: bool) -> None:
         if isinstance(frame, AddressedPayload):
             self._sender.send(frame, partial(self.on_written, frame))
+        elif self.writer and isinstance(frame, _LOGGED):
+            if not self.writer.append(wire.pack(frame)):
+                loss = Loss(Cause.UNUSABLE, "this rank is out of memory for their log")
+                self._io.unflushed[partial(self.on_lost, loss)] = None
+            elif confirm:
+                self.on_written(frame)
+        elif self._to_log is not None and isinstance(frame, _LOGGED):
+            self._to_log.append((frame, confirm))
         elif self.is_encrypted:
             self._to_encrypt.append((frame, confirm))
             self.flush_soon()
@@ -79,14 +106,23 @@ class Peer:
         else:
             self.link.send(frame, confirm)
 
+    def read_log(self) -> None:
+        try:
+            for frame in self.reader.take() if self.reader else ():
+                self.on_frame(frame)
+        except wire.WireError as error:
+            self.on_lost(Loss(Cause.UNUSABLE, str(error)))
+
     def say_goodbye(self, exits: bool) -> None:
         if isinstance(self.link, SocketLink):
+            self._stop_waiting_for_log()
             self._queue_waiting()
             self.link.send(link_frames.Goodbye(exits))
             self.link.end()
 
     def close(self) -> None:
         self._is_open = False
+        self.reader = self.writer = None
         self.link.close()
         self._sender.close()
         self._receiver.close(Failure(self._rank, "it was lost in mid-payload"))
@@ -103,8 +139,14 @@ class Peer:
         self._host.engine.sent(self._rank, frame)  # type: ignore[arg-type]
         self._host.apply_soon()
 
+    def catch_up(self) -> None:
+        # The peer may be answering a frame that a caller has written ahead of the engine.
+        self._host.start_submitted()
+        self.read_log()
+
     def on_lost(self, loss: Loss) -> None:
-        self._host.lose(self._rank, loss)
+        if self._is_open:
+            self._host.lose(self._rank, loss)
 
     def on_frame(self, frame: Frame | LinkFrame) -> None:
         try:
@@ -184,10 +226,31 @@ class Peer:
                 carrier = self.carrier(CarrierKind.GLOO)
                 assert isinstance(carrier, GlooCarrier)
                 carrier.on_frame(frame)
+            case link_frames.LogFile():
+                wakeup, file = (
+                    self.link.files.popleft() if frame.has_files else None for _ in range(2)
+                )
+                if file and wakeup and not system.limits_file_sizes():
+                    self.writer = LogWriter(file, wakeup)
+                self._stop_waiting_for_log()
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():
                 self.on_lost(Loss(Cause.CLOSED, "it has closed this group, and has not died"))
+
+    def _offer_log(self) -> None:
+        self._to_log = []
+        with contextlib.suppress(OSError):  # The peer's frames then come by the socket.
+            wakeup = SharedFile(os.dup(self._host.log_wakeup().fileno()))
+            self.reader = LogReader(self._host.size)
+            self.link.send(link_frames.WakeupFile(), file=wakeup)
+        file = self.reader.file if self.reader else None
+        self.link.send(link_frames.LogFile(has_files=bool(file)), file=file)
+
+    def _stop_waiting_for_log(self) -> None:
+        waiting, self._to_log = self._to_log, None
+        for frame, confirm in waiting or ():
+            self.transmit(frame, confirm)
 
     def _confirm(self, arrived: list[_Outgoing]) -> None:
         for frame, confirm in arrived:

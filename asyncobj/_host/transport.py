@@ -16,6 +16,7 @@ from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
+from asyncobj._compat.system import Wakeup
 from asyncobj._errors import AsyncObjError, ClosedError
 from asyncobj._host.connect import listener
 from asyncobj._host.connect.connector import Connector
@@ -50,7 +51,8 @@ class HostTransport(Transport):
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         super().__init__(group)
         self._io = shared(IoThread)
-        self._connector = Connector(group, self._on_decided) if group and self.size > 1 else None
+        on_decided = partial(self._io.run, self._on_decided)
+        self._connector = Connector(group, on_decided) if group and self.size > 1 else None
         self._closed = threading.Event()
         self._close_by = 0.0
         # A call with None in place of a contribution is being withdrawn.
@@ -62,6 +64,7 @@ class HostTransport(Transport):
         self._calls: dict[Request, Call] = {}  # Those that the engine has.
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
+        self._log_wakeup: Wakeup | None = None
         self._lost: set[int] = set()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
@@ -168,11 +171,29 @@ class HostTransport(Transport):
         except OSError as error:  # The process is out of descriptors, which may pass.
             self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._progress)
             return self.crash(error)
+        self.start_submitted()
+        self._read_logs()
+        if self._closed.is_set():
+            self._io.leave(self)
+
+    def start_submitted(self) -> None:
         for _ in range(len(self._submitted)):
             call, contribution = self._submitted.popleft()
             self._withdraw(call) if contribution is None else self._start(call, contribution)
-        if self._closed.is_set():
-            self._io.leave(self)
+
+    def log_wakeup(self) -> Wakeup:
+        if not self._log_wakeup:
+            self._log_wakeup = Wakeup()
+            self._io.loop.add_reader(self._log_wakeup.fileno(), self._io.run, self._on_log_wakeup)
+        return self._log_wakeup
+
+    def _on_log_wakeup(self) -> None:
+        self.log_wakeup().clear()
+        self._progress()
+
+    def _read_logs(self) -> None:
+        for peer in [peer for peer in self._peers.values() if peer.reader]:
+            peer.read_log()
 
     def _open(self) -> None:
         introduction = bytes(MACHINE_ID_BYTES)
@@ -213,13 +234,13 @@ class HostTransport(Transport):
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
         if isinstance(outcome, Loss):
-            return self._io.run(self.lose, peer, outcome)
+            return self.lose(peer, outcome)
         linked = Peer(self, peer, lambda owner: SocketLink(owner, outcome, self.size))
         self._peers[peer] = linked
         for _, frame, confirm in self._backlog.pop(peer, ()):
             linked.transmit(frame, confirm)
         self.engine.linked(peer)
-        self._io.run(self.apply_soon)
+        self.apply_soon()
 
     def _connect(self, peer: int) -> None:
         if self._connector and peer not in self._peers:
@@ -294,8 +315,8 @@ class HostTransport(Transport):
             with contextlib.suppress(asyncio.TimeoutError):
                 reading = connector.directory.turns(connector.endpoint.attempt)
                 turns = await asyncio.wait_for(reading, _READ_TURNS_TIMEOUT)
-        self.engine.on_turns(turns)
-        self._io.run(self.apply_soon)
+        self.apply_soon()
+        self._io.run(self.engine.on_turns, turns)
 
     def _begin_closing(self, exits: bool) -> None:
         if self._is_closing:
@@ -326,6 +347,9 @@ class HostTransport(Transport):
             await asyncio.sleep(min(0.001 + (now - began) / 10, 0.05))
         while self._peers:
             self._peers.popitem()[1].close()
+        if wakeup := self._log_wakeup:
+            self._io.loop.remove_reader(wakeup.fileno())
+        self._log_wakeup = wakeup = None
         self._backlog.clear()
         self._calls.clear()
         self._lent.clear()

@@ -70,4 +70,15 @@ class Ready(NamedTuple):
     start: int
 
 
-LinkFrame = Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready
+class WakeupFile(NamedTuple):
+    """Comes with the file by which to wake the sender after a write to its log."""
+
+
+class LogFile(NamedTuple):
+    """Comes with the log that the sender will read, unless it has none. A local link begins so."""
+
+    has_files: int
+
+
+_LogFrame = WakeupFile | LogFile
+LinkFrame = _LogFrame | Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready

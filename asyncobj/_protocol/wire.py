@@ -63,7 +63,7 @@ def pack_header(code: int, length: int) -> bytes:
     return fields + _CHECKSUM.pack(zlib.crc32(fields))
 
 
-def parse(data: memoryview, group_size: int) -> tuple[list[Frame | LinkFrame], int]:
+def parse(data: bytes | memoryview, group_size: int) -> tuple[list[Frame | LinkFrame], int]:
     """Return the whole frames at the start of `data`, and the number of bytes that they take."""
     frames = []
     at = 0
@@ -85,7 +85,7 @@ def check_version(version: int) -> None:
         )
 
 
-def _parse_header(header: memoryview) -> tuple[_Shape, int]:
+def _parse_header(header: bytes | memoryview) -> tuple[_Shape, int]:
     magic, version, code, length = _FIELDS.unpack_from(header)
     if magic == MAGIC:
         check_version(version)
@@ -95,7 +95,7 @@ def _parse_header(header: memoryview) -> tuple[_Shape, int]:
     return _SHAPES[code], length
 
 
-def _parse_body(shape: _Shape, body: memoryview, group_size: int) -> Frame | LinkFrame:
+def _parse_body(shape: _Shape, body: bytes | memoryview, group_size: int) -> Frame | LinkFrame:
     if len(body) < shape.numbers.size:
         raise WireError("a frame was truncated")
     values = shape.numbers.unpack_from(body)

@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import os
 import random
+import resource
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,6 +115,24 @@ def test_a_death_is_reported_and_what_was_sent_before_it_arrives(rank, size):
         asyncobj.all_gather_object([None] * size, 0)
     assert caught.value.ranks == [1]
     assert rank or (Channel().recv(1).wait(), out) == ([2], [1])
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_the_logs_free_what_has_been_read(rank, size):
+    for _ in range(200):
+        Channel().all_gather(bytes(100_000)).wait()
+    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    logs = [path for path in files if "memfd:" in os.readlink(path)]
+    assert [log.stat().st_size > 10**7 for log in logs] == [True, True]
+    eventually(lambda: sum(log.stat().st_blocks * 512 for log in logs) < 2**20)
+
+
+@on_ranks(3, fresh=True, machines="0")
+def test_a_rank_with_a_limit_on_file_sizes_does_without_a_log(rank, size):
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, resource.RLIM_INFINITY))
+    for step in range(30):
+        assert Channel().all_gather(bytes([step]) * 100_000).wait() == [bytes([step]) * 100_000] * 3
 
 
 @on_ranks(2, machines="0")
