@@ -26,8 +26,7 @@ class Handle(NamedTuple):
 
     def open(self) -> Session | None:
         """Return the session for a call made now, or None if this rank is not a member."""
-        group = self.resolve_group()
-        return None if checks.is_non_member(group) else sessions.session_for(group, self.transport)
+        return sessions.session_for(self.resolve_group(), self.transport)
 
     def require_host(self, what: str, session: Session | None = None) -> None:
         """Refuse something that only the host transport has."""

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch.distributed as dist
 
+from asyncobj._api import checks
 from asyncobj._call.call import Call
 from asyncobj._call.session import Session
 from asyncobj._compat import torch_private
@@ -64,11 +65,13 @@ def find(group: dist.ProcessGroup | None, transport: str) -> Session | None:
     )
 
 
-def session_for(group: dist.ProcessGroup | None, transport: str) -> Session:
-    """Return a group's session, opening it if need be. None is the group of one."""
+def session_for(group: dist.ProcessGroup | None, transport: str) -> Session | None:
+    """Return a group's session, or None on a non-member. The group None has one rank."""
     current = shared(_Registry).current
     if session := current.get((id(group), transport)):
         return session
+    if checks.is_non_member(group):
+        return None
     if group is not None and _is_inherited(group):
         raise RuntimeError("a forked child cannot make calls on its parent's process group")
     kind, why = _kind(group, transport)

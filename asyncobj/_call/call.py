@@ -14,7 +14,7 @@ cancellation before then withdraws the receive, and the message goes to the next
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 from asyncobj._call.loading import Contents, Unpickling, load_plain
@@ -38,6 +38,7 @@ from asyncobj._protocol.requests import (
 from asyncobj._runtime import call_site, trace, workers
 from asyncobj._runtime.failures import Failed, describe, detach
 
+_KNOWN_DEPTH = 5  # Every public call has at least this many of the library's frames above `find`.
 _IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is importing.
 
 
@@ -45,8 +46,10 @@ class Call(Promise):
     phase = "sizes"
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
     is_given_back = False
-    # The transport writes these two, and nothing else here.
+    # The transport writes these four, and nothing else here.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
+    is_written = False  # Whether its caller has sent its first frames.
+    is_delivered_early = False  # Whether a waiter has delivered its result.
     message: Message | None = None  # What a receive was given, in case it is withdrawn.
 
     _is_committed = False
@@ -69,7 +72,7 @@ class Call(Promise):
         """A call that the library makes for a `parent` has that one's call site and device."""
         if timeout is None:
             timeout = session.group_timeout() if options.timeout is None else options.timeout
-        site = parent.request.site if parent else call_site.find()
+        site = parent.request.site if parent else call_site.find(_KNOWN_DEPTH)
         self.request: Request = Request(
             action, options.context, name, site, time.monotonic(), timeout, options.weights_only
         )
@@ -261,6 +264,16 @@ class Call(Promise):
             self._wake()
         else:
             self.settle(offered)
+
+    def _spin(self, give_up_at: float) -> Iterator[None]:
+        for received in self.session.transport.look_ahead(self, give_up_at):
+            if received is None:
+                yield
+            else:
+                self._has_waiter = True
+                self.deliver(received)
+                self.poll()
+                self._stop_waiting()
 
     def _withdrawn(self) -> Outcome:
         failed = Failed(ClosedError(f"{self.request} was withdrawn: its await was cancelled"))

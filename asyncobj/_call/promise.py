@@ -192,15 +192,18 @@ class Promise:
     def _block(self, give_up_at: float) -> None:
         if self._pid != process.pid:
             raise RuntimeError("this future belongs to the process that this one was forked from")
+        if self.trace:
+            self.trace.draw()
+        for _ in self._spin(give_up_at):
+            pass
+        if not self.outcome:
+            self._sleep(give_up_at)
+
+    def _sleep(self, give_up_at: float) -> None:
         if sys.is_finalizing():
             raise RuntimeError("the interpreter is shutting down, so this call can no longer end")
         if io_thread.is_io_thread():
             raise RuntimeError("a finalizer that runs on asyncobj's own thread cannot wait for it")
-        self._work()
-        for _ in self._spin(give_up_at):
-            pass
-        if self.outcome:
-            return
         self._has_waiter = True
         wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:

@@ -2,14 +2,14 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from asyncobj._codec.dump import Capture
-from asyncobj._protocol.requests import Context, Contribution, Request
+from asyncobj._protocol.requests import Context, Contribution, Received, Request
 
 if TYPE_CHECKING:
     from asyncobj._call.call import Call
@@ -39,6 +39,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def withdraw(self, call: "Call") -> None:
         """Take back a receive, and keep any message that it was given for the next one."""
+
+    def look_ahead(self, call: "Call", give_up_at: float) -> Iterator[Received | None]:
+        """Look for a call's result on this thread. Yield None for each look that finds nothing."""
+        return iter(())
 
     def configure(self, context: Context) -> None:  # noqa: B027
         """Apply a channel's limits before this rank has made a call on it."""

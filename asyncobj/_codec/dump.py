@@ -43,13 +43,14 @@ class Capture:
     change.
     """
 
+    nbytes = 0
+    is_plain = True  # Whether the pickle names no class or function.
+    chunks: Sequence[bytes] = ()
+    blobs: Sequence[bytes] = ()
+    batcher: batches.Batcher | None = None
+    _tensor_count = 0
+
     def __init__(self, max_bytes: float) -> None:
-        self.nbytes = 0
-        self.is_plain = True  # Whether the pickle names no class or function.
-        self.chunks: list[bytes] = []
-        self.blobs: list[bytes] = []
-        self.batcher: batches.Batcher | None = None
-        self._tensor_count = 0
         self.segments: list[load.Segment] = []
         self._max_bytes = max_bytes
         self._bundle: list[torch.Tensor] = []
@@ -80,18 +81,18 @@ class Capture:
             pickler.capture = self
             pickler.dump(item)
             self._ids.clear()
-        self.chunks = list(map(bytes, written))
+        self.chunks = chunks = list(map(bytes, written))
         if len(written) > 1 and not weights_only:
-            self.blobs = blobs.extract(self.chunks)
+            self.blobs = blobs.extract(chunks)
         if self.blobs or self.batcher:
             prelude = pickle.dumps(
                 (len(self.blobs), self.batcher.batches if self.batcher else []), 5
             )
-            self.chunks[:0] = load.PRELUDE_MARK, prelude
+            chunks[:0] = load.PRELUDE_MARK, prelude
             self._count(sum(map(len, self.blobs)))
         if self._bundle:
             self._close_bundle()
-        self._count(sum(map(len, self.chunks)))
+        self._count(sum(map(len, chunks)))
 
     def reduce(self, obj: Any) -> Any:
         """Return what pickle is to write for one of the special types."""

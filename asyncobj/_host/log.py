@@ -63,8 +63,7 @@ class LogReader:
     def take(self) -> Frames:
         """Return the frames that the engine has yet to get. This is for the I/O thread."""
         taken: Frames = []
-        end = os.fstat(self.file.descriptor).st_size
-        while self.offset < end and (parsed := self.read(self.offset))[0]:
+        while (parsed := self.read(self.offset))[0]:
             taken += parsed[0]
             self.offset = parsed[1]
         self._parsed.clear()

@@ -20,6 +20,7 @@ from asyncobj._host.payloads.gloo_carrier import GlooCarrier
 from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._host.payloads.transfers import Receiver, Sender
+from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import frames, link_frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
@@ -41,6 +42,7 @@ class Host(Protocol):
     rank: int
     size: int
     engine: Engine
+    submissions: Submissions
 
     def apply_soon(self) -> None:
         """Carry out the engine's effects once the current events are handled."""
@@ -123,6 +125,7 @@ class Peer:
     def close(self) -> None:
         self._is_open = False
         self.reader = self.writer = None
+        self._host.submissions.logs.pop(self._rank, None)
         self.link.close()
         self._sender.close()
         self._receiver.close(Failure(self._rank, "it was lost in mid-payload"))
@@ -232,6 +235,8 @@ class Peer:
                 )
                 if file and wakeup and not system.limits_file_sizes():
                     self.writer = LogWriter(file, wakeup)
+                if self.reader and self.writer:
+                    self._host.submissions.logs[self._rank] = self.reader, self.writer
                 self._stop_waiting_for_log()
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))

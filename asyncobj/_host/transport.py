@@ -5,8 +5,8 @@ import contextlib
 import socket
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from asyncobj._host.connect.connector import Connector
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.payloads import payload, shared_files
 from asyncobj._host.peer import Peer
+from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.collectives import MACHINE_ID_BYTES
@@ -32,6 +33,7 @@ from asyncobj._protocol.requests import (
     Contribution,
     Encoded,
     Failure,
+    Received,
     Request,
     inline_limit,
 )
@@ -41,6 +43,7 @@ from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import logger, shared
 
 MIN_LINGER = 2.0
+POLL_EVERY = 0.01
 _MAX_SPARE_COPY = 2**28
 _READ_TURNS_TIMEOUT = 2.0
 
@@ -55,8 +58,7 @@ class HostTransport(Transport):
         self._connector = Connector(group, on_decided) if group and self.size > 1 else None
         self._closed = threading.Event()
         self._close_by = 0.0
-        # A call with None in place of a contribution is being withdrawn.
-        self._submitted: deque[tuple[Call, Contribution | None]] = deque()
+        self.submissions = Submissions(self._io, self.size, self._wake)
         self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
         # The rest belongs to the I/O thread.
         self._is_open = False
@@ -65,6 +67,7 @@ class HostTransport(Transport):
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
         self._log_wakeup: Wakeup | None = None
+        self._poll_timer: asyncio.TimerHandle | None = None
         self._lost: set[int] = set()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
@@ -91,12 +94,13 @@ class HostTransport(Transport):
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         self.pending[call.request] = call
-        self._submitted.append((call, contribution))
-        self._wake()
+        self.submissions.add(call, contribution)
 
     def withdraw(self, call: Call) -> None:
-        self._submitted.append((call, None))
-        self._wake()
+        self.submissions.add(call, None)
+
+    def look_ahead(self, call: Call, give_up_at: float) -> Iterator[Received | None]:
+        return self.submissions.look_ahead(call, give_up_at)
 
     def configure(self, context: Context) -> None:
         self._contexts.add(context)
@@ -161,7 +165,7 @@ class HostTransport(Transport):
         for call in list(self.pending.values()):
             failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
             if call.is_withdrawable and not call.is_started and not call.outcome:
-                self._submitted.append((call, None))
+                self.withdraw(call)
             call.deliver(failure, is_held=not (call.is_started or call.is_withdrawable))
 
     def _progress(self) -> None:
@@ -171,25 +175,43 @@ class HostTransport(Transport):
         except OSError as error:  # The process is out of descriptors, which may pass.
             self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._progress)
             return self.crash(error)
+        self._choose_polling()
         self.start_submitted()
         self._read_logs()
         if self._closed.is_set():
             self._io.leave(self)
 
     def start_submitted(self) -> None:
-        for _ in range(len(self._submitted)):
-            call, contribution = self._submitted.popleft()
+        for call, contribution in self.submissions.take():
             self._withdraw(call) if contribution is None else self._start(call, contribution)
 
     def log_wakeup(self) -> Wakeup:
         if not self._log_wakeup:
             self._log_wakeup = Wakeup()
-            self._io.loop.add_reader(self._log_wakeup.fileno(), self._io.run, self._on_log_wakeup)
+            self._watch_logs()
         return self._log_wakeup
 
     def _on_log_wakeup(self) -> None:
         self.log_wakeup().clear()
         self._progress()
+
+    def _choose_polling(self) -> None:
+        """While callers do the work, come by the clock, as each wakeup takes the GIL from them."""
+        submissions, was_polling = self.submissions, self.submissions.is_polling
+        is_wanted = time.monotonic() < submissions.last_look + POLL_EVERY
+        submissions.is_polling = is_wanted and not self._is_closing
+        if self._poll_timer:
+            self._poll_timer.cancel()
+        if submissions.is_polling:
+            self._poll_timer = self._io.loop.call_later(POLL_EVERY, self._io.run, self._progress)
+        if submissions.is_polling != was_polling:
+            self._watch_logs()
+
+    def _watch_logs(self) -> None:
+        if self._log_wakeup and (self.submissions.is_polling or self._is_closing):
+            self._io.loop.remove_reader(self._log_wakeup.fileno())
+        elif self._log_wakeup:
+            self._io.loop.add_reader(self._log_wakeup.fileno(), self._io.run, self._on_log_wakeup)
 
     def _read_logs(self) -> None:
         for peer in [peer for peer in self._peers.values() if peer.reader]:
@@ -200,7 +222,7 @@ class HostTransport(Transport):
         if connector := self._connector:
             connector.open()
             introduction = bytes.fromhex(connector.endpoint.machine) + connector.endpoint.encode()
-        self.engine = Engine(self.rank, self.size, introduction)
+        self.engine = self.submissions.engine = Engine(self.rank, self.size, introduction)
         self._peers[self.rank] = Peer(self, self.rank, Link)
         self._is_open = True
         self._take_contexts()
@@ -216,19 +238,22 @@ class HostTransport(Transport):
         request = call.request
         if call.is_started:  # An interrupted call has been submitted again.
             return None if request in self._calls else call.release()
-        if self._is_closing:
+        if self._is_closing or not self._is_open:
             return call.deliver(ClosedError(f"{request} was made after its group had closed"))
         call.is_started = True
+        if call.is_delivered_early and not call.is_withdrawable:
+            return self.engine.count_finished(request, contribution)
         self._calls[request] = call
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
             if isinstance(encoded, payload.HostPayload) and encoded.file:
                 self._lent.setdefault(request, []).append(encoded.file)
-        self.engine.start(request, contribution)
+        self.engine.start(request, contribution, call.is_written)
         self.apply_soon()
 
     def _withdraw(self, call: Call) -> None:
         if self._is_open and not self._is_closing:
-            self._apply()  # The engine may just have given it a message.
+            self._read_logs()  # A waiter may have seen its message there, or a later one.
+            self._apply()
             self.engine.withdraw(call.request, call.take_message())
             self.apply_soon()
 
@@ -306,6 +331,8 @@ class HostTransport(Transport):
         self._timer = self._io.loop.call_at(when, self._io.run, event)
 
     def _tick(self) -> None:
+        self.start_submitted()
+        self._read_logs()  # A waiter may have seen a message there, so its receive must not expire.
         self.engine.tick(time.monotonic())
         self.apply_soon()
 
@@ -321,13 +348,17 @@ class HostTransport(Transport):
     def _begin_closing(self, exits: bool) -> None:
         if self._is_closing:
             return
+        self.start_submitted()
         if self._is_open:
+            self._read_logs()
             self._apply()
             self._io.spawn(self._close(exits))
         else:
             self._io.leave(self)
             self._closed.set()
-        self._is_closing = True
+        self._is_closing, self.submissions.engine = True, None
+        self._choose_polling()
+        self._watch_logs()
 
     async def _close(self, exits: bool) -> None:
         began = time.monotonic()
@@ -347,9 +378,7 @@ class HostTransport(Transport):
             await asyncio.sleep(min(0.001 + (now - began) / 10, 0.05))
         while self._peers:
             self._peers.popitem()[1].close()
-        if wakeup := self._log_wakeup:
-            self._io.loop.remove_reader(wakeup.fileno())
-        self._log_wakeup = wakeup = None
+        self._log_wakeup = None
         self._backlog.clear()
         self._calls.clear()
         self._lent.clear()

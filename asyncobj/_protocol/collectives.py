@@ -70,6 +70,7 @@ class CollectiveState:
         self.inbox = inbox
         self.parts: list[Part] = []
         self.round = 0
+        self.is_written = False  # Whether its caller has written the first round's frames.
         self.exchange: Exchange | None = None  # The round in progress.
         self.unsent_sizes: list[int] = []  # The peer of each such frame.
         self.has_sizes = False
@@ -97,6 +98,7 @@ class Collectives:
         self.calls: dict[tuple[int, int], CollectiveState] = {}  # By channel and turn.
         self.by_request: dict[Request, CollectiveState] = {}
         self.made: Counter[int] = Counter()
+        self.agreed: Counter[int] = Counter()  # The turns known to have no mismatch, by channel.
         self.layout: Layout | None = None
         # Until the join has shown where the ranks are, the tree treats them as one machine.
         self.tree = Layout([0] * size).tree(rank, may_be_flat=False)
@@ -110,13 +112,34 @@ class Collectives:
         self._heard: dict[int, dict[int, int]] = {}  # The turns heard of, by peer and channel.
         self.mismatches: dict[int, Mismatch | None] = {}  # None until the sides are known.
 
-    def start(self, request: Request, action: Collective, contribution: Contribution) -> None:
+    def start(
+        self, request: Request, action: Collective, contribution: Contribution, is_written: bool
+    ) -> None:
         if self._join is None:
             joining = Request(_JOIN, _JOIN_CONTEXT, "join", request.site, 0, math.inf, False)
             self._join = self._take_turn(joining, _JOIN, {EVERYONE: self._introduction})
             self._effects += map(Connect, self.tree.neighbours)
             self._begin(self._join)
-        self._begin(self._take_turn(request, action, contribution))
+        call = self._take_turn(request, action, contribution)
+        call.is_written = is_written
+        self._begin(call)
+
+    def count_finished(self, channel: int) -> None:
+        """Count a turn whose result a lookahead has found."""
+        self._early.pop((channel, self.made[channel]), None)
+        self.agreed[channel] = self.made[channel] = self.made[channel] + 1
+
+    def first_frames(self, key: tuple[int, int]) -> dict[int, Sizes]:
+        """Return the first round so far of a channel's turn, by sender, as a flat tree has it."""
+        if key not in self.calls and key not in self._early:
+            return {}
+        call = self.calls.get(key)
+        inbox = call.inbox if call else self._early[key]
+        frames = {peer: frame for (number, peer), frame in inbox.items() if number == 0}
+        if call and call.exchange:
+            terms = signature(call.action, call.request.weights_only)
+            frames[self._rank] = Sizes(*key, 0, terms, call.parts)
+        return frames
 
     def unfinished_turns(self) -> dict[int, int]:
         """Return how many calls this rank has made on each channel where one is unfinished."""
@@ -128,7 +151,10 @@ class Collectives:
     def on_sizes(self, peer: int, frame: Sizes) -> None:
         key = frame.channel, frame.turn
         if frame.round == 0:
-            self._heard.setdefault(peer, {})[frame.channel] = frame.turn + 1
+            heard = self._heard.setdefault(peer, {})
+            if frame.turn < heard.get(frame.channel, 0):
+                return  # Both the peer's caller and its engine have written it.
+            heard[frame.channel] = frame.turn + 1
         if call := self.calls.get(key):
             call.inbox[frame.round, peer] = frame
             self._advance(call)
@@ -222,12 +248,13 @@ class Collectives:
     def _advance(self, call: CollectiveState) -> None:
         """Take every step that the frames so far allow."""
         while exchange := call.exchange:
-            for round_number, peer in list(call.inbox):
+            for (round_number, peer), frame in call.inbox.items():
                 if round_number == call.round and peer in exchange.unheard:
-                    exchange.hear(peer, call.inbox.pop((round_number, peer)))
+                    exchange.hear(peer, frame)
             if exchange.unheard:
                 break
-            for peer, parts in exchange.advance().items():
+            outgoing = exchange.advance()
+            for peer, parts in () if call.is_written and call.round == 0 else outgoing.items():
                 call.unsent_sizes.append(peer)
                 frame = Sizes(call.channel, call.turn, call.round, exchange.signature, parts)
                 self._effects.append(Transmit(peer, frame, confirm=True))
@@ -250,6 +277,8 @@ class Collectives:
         kinds = {part.kind for part in parts}
         if Kind.DISAGREED in kinds and call.round == 0:
             return self._compare_calls(call)
+        if call.round == 0:
+            self.agreed[call.channel] = max(self.agreed[call.channel], call.turn + 1)
         call.has_sizes = True
         call.parts = parts
         if call is self._join:

@@ -31,13 +31,13 @@ from asyncobj._protocol.shares import Shares
 class Engine:
     def __init__(self, rank: int, size: int, introduction: bytes) -> None:
         self.effects: list[Effect] = []
-        self._rank = rank
-        self._size = size
-        self._losses = Losses(self.effects)
-        self.collectives = Collectives(rank, size, introduction, self.effects, self._losses)
-        self.outbox = Outbox(rank, size, self.effects, self._losses)
-        self.mailbox = Mailbox(rank, size, self.effects, self._losses)
-        self.shares = Shares(rank, size, self.effects, self._losses)
+        self.rank = rank
+        self.size = size
+        self.losses = Losses(self.effects)
+        self.collectives = Collectives(rank, size, introduction, self.effects, self.losses)
+        self.outbox = Outbox(rank, size, self.effects, self.losses)
+        self.mailbox = Mailbox(rank, size, self.effects, self.losses)
+        self.shares = Shares(rank, size, self.effects, self.losses)
         self._deadlines = Deadlines(rank, size, self.effects, self.collectives, self.mailbox)
 
     def take_effects(self) -> list[Effect]:
@@ -48,12 +48,13 @@ class Engine:
                 self._deadlines.forget(effect.request)
         return effects
 
-    def start(self, request: Request, contribution: Contribution) -> None:
+    def start(self, request: Request, contribution: Contribution, is_written: bool = False) -> None:
+        """With `is_written`, a collective's first frames have gone ahead of the engine."""
         self._deadlines.watch(request)
         self.mailbox.configure(request.context)
         match request.action:
             case Collective() as action:
-                self.collectives.start(request, action, contribution)
+                self.collectives.start(request, action, contribution, is_written)
                 if action.opens:
                     self.mailbox.configure(action.opens)
                     if action.length is not None:
@@ -64,6 +65,13 @@ class Engine:
                 self.mailbox.start(request, action)
             case IndexRequest() as action:
                 self.shares.start(request, action)
+
+    def count_finished(self, request: Request, contribution: Contribution) -> None:
+        """Take, in place of `start`, a collective or a send that has ended ahead of the engine."""
+        if isinstance(request.action, Send):
+            self.outbox.count_finished(request.action, contribution)
+        else:
+            self.collectives.count_finished(request.context.number)
 
     def withdraw(self, request: Request, message: Message | None) -> None:
         """A receive is no longer wanted. `message` is what it was given, if anything."""
@@ -88,7 +96,7 @@ class Engine:
             case frames.Ask() | frames.Grant() | frames.Handover():
                 self.shares.on_frame(peer, frame)
             case frames.Lost():
-                if self._losses.hear(frame):
+                if self.losses.hear(frame):
                     self.collectives.abort_doomed()
 
     def admit(self, channel: int, turn: int, src: int) -> float | None:
@@ -121,11 +129,11 @@ class Engine:
                 self.shares.on_sent(peer, frame)
 
     def linked(self, peer: int) -> None:
-        self._losses.link(peer)
+        self.losses.link(peer)
 
     def lose(self, peer: int, loss: Loss) -> None:
         """Nothing more will come from `peer`, and nothing more will reach it."""
-        self._losses.unlink(peer, loss)
+        self.losses.unlink(peer, loss)
         self.collectives.on_lost(peer)
         self.outbox.on_lost(peer)
         self.mailbox.on_lost(peer)
@@ -142,6 +150,6 @@ class Engine:
         if isinstance(request.action, IndexRequest):
             return self.shares.waiting_for(request)
         if not isinstance(request.action, Collective):
-            return peers_of(request, self._rank, self._size)
+            return peers_of(request, self.rank, self.size)
         call = self.collectives.by_request.get(request)
         return self.collectives.waiting_for(call) if call else set()

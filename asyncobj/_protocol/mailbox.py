@@ -44,6 +44,7 @@ class Mailbox:
     def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
         self.matchers: dict[Address, Matcher] = {}  # None of them is empty.
         self.held: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
+        self.filed: Counter[int] = Counter()  # The number of messages so far, by source.
         self._rank = rank
         self._size = size
         self._effects = effects
@@ -101,6 +102,9 @@ class Mailbox:
         self._tidy(address)
 
     def on_envelope(self, src: int, frame: Envelope) -> None:
+        if frame.number < self.filed[src]:
+            return  # Both the sender's caller and its engine have written it.
+        self.filed[src] = frame.number + 1
         address = channel, _ = frame.channel, frame.tag
         message = Message(
             next(self._arrivals), src, None, bool(frame.weights_only), frame.number, frame.nbytes

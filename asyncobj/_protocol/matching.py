@@ -69,6 +69,16 @@ class Matcher:
         """Return whether a receive has found its message, whose object is still on its way."""
         return request in self._matched
 
+    def is_next(self, request: Request) -> bool:
+        """Return whether a receive is the first of those that wait for its source's messages."""
+        src = _wanted_by(request)
+        return src not in self._sources and next(iter(self._posted.get(src, ())), None) is request
+
+    def count(self, src: int | None) -> int:
+        """Return how many receives wait for messages from `src`, or are matched with them."""
+        source = None if src is None else self._sources.get(src)
+        return len(self._posted.get(src, ())) + (len(source.matched) if source else 0)
+
     def unmatched(self) -> list[Request]:
         return [request for receives in self._posted.values() for request in receives]
 

@@ -6,7 +6,8 @@ reach the message that it wants, whatever else is waiting.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 from asyncobj._protocol import agreement
 from asyncobj._protocol.effects import Effect, Finish, PayloadStarted, Transmit
@@ -49,7 +50,7 @@ class Outbox:
         self._effects = effects
         self._losses = losses
         self._unsent: dict[tuple[int, int], _Unsent] = {}  # By peer and number.
-        self._spent: Counter[int] = Counter()  # The credit in use, by peer.
+        self.spent: Counter[int] = Counter()  # The credit in use, by peer.
 
     def start(self, request: Request, action: Send, contribution: Contribution) -> None:
         peer = action.peer
@@ -74,6 +75,12 @@ class Outbox:
         frame = Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
         self._effects.append(Transmit(peer, frame, confirm=kind in (Kind.INLINE, Kind.FAILED)))
 
+    def count_finished(self, action: Send, contribution: Contribution) -> None:
+        """Count a message that its caller has sent eagerly."""
+        data = cast("Mapping[int, bytes]", contribution)[action.peer]
+        self.numbers[action.peer] += 1
+        self.spent[action.peer] += len(data) + MESSAGE_OVERHEAD
+
     def on_accept(self, peer: int, frame: Accept) -> None:
         request, encoded = self._unsent[peer, frame.number]
         self._effects.append(PayloadStarted(request))
@@ -89,7 +96,7 @@ class Outbox:
         self._effects.append(Finish(request, error or {}))
 
     def on_credit(self, peer: int, frame: Credit) -> None:
-        self._spent[peer] -= frame.nbytes
+        self.spent[peer] -= frame.nbytes
 
     def on_sent(self, peer: int, number: int) -> None:
         if unsent := self._unsent.pop((peer, number), None):
@@ -102,7 +109,7 @@ class Outbox:
             self._effects.append(Finish(request, error))
 
     def _spend(self, peer: int, cost: int, context: Context) -> bool:
-        if self._spent[peer] + cost > window(context, self._size):
+        if self.spent[peer] + cost > window(context, self._size):
             return False
-        self._spent[peer] += cost
+        self.spent[peer] += cost
         return True

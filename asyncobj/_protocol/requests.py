@@ -81,8 +81,7 @@ class IndexRequest(NamedTuple):
 Action = Collective | Send | Receive | IndexRequest
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
+class _RequestFields(NamedTuple):
     action: Action
     context: Context
     name: str  # The function that the user called.
@@ -90,6 +89,14 @@ class Request:
     started: float
     timeout: float
     weights_only: bool
+
+
+class Request(_RequestFields):
+    """One call on one rank. It never changes, and it equals only itself."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
     @property
     def call_site(self) -> str:

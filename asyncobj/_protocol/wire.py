@@ -5,7 +5,6 @@ nothing from a declared size, and raises only WireError.
 """
 
 import struct
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -16,10 +15,10 @@ from asyncobj._protocol.requests import EVERYONE
 MAGIC = b"aobj"
 VERSION = 4
 
-_FIELDS = struct.Struct("<4sHHQ")  # The magic, the version, the frame's type and its length.
-_CHECKSUM = struct.Struct("<I")
+_HEADER = struct.Struct("<4sHHQI")  # The magic, the version, the type, the length and a checksum.
 _PART = struct.Struct("<BIiI")  # The kind, the source, the destination and the data's length.
-HEADER_SIZE = _FIELDS.size + _CHECKSUM.size
+HEADER_SIZE = _HEADER.size
+_MODULUS = 2**32 - 5  # It is prime, so any flipped bit of the type or the length changes the sum.
 
 
 class WireError(ValueError):
@@ -46,35 +45,44 @@ _SHAPE_OF = {shape.frame_type: shape for shape in _SHAPES}
 _KINDS = frozenset(Kind)
 
 
-def pack(frame: Frame | LinkFrame) -> bytes:
+def pack(frame: Any) -> bytes:
     _, code, numbers, tail = _SHAPE_OF[type(frame)]
-    values: Any = frame
-    pieces = [numbers.pack(*(values[:-1] if tail else values))]
-    if tail == "data":
-        pieces.append(values.data)
-    elif tail == "parts":
-        for kind, src, dst, data in values.parts:
-            pieces += (_PART.pack(kind, src, dst, len(data)), data)
+    if tail == "parts":
+        pieces = [numbers.pack(*frame[:-1])]
+        for kind, src, dst, data in frame.parts:
+            pieces += _PART.pack(kind, src, dst, len(data)), data
+    else:
+        pieces = [numbers.pack(*frame[:-1]), frame.data] if tail else [numbers.pack(*frame)]
     return b"".join([pack_header(code, sum(map(len, pieces))), *pieces])
 
 
 def pack_header(code: int, length: int) -> bytes:
-    fields = _FIELDS.pack(MAGIC, VERSION, code, length)
-    return fields + _CHECKSUM.pack(zlib.crc32(fields))
+    return _HEADER.pack(MAGIC, VERSION, code, length, (length << 16 | code) % _MODULUS)
 
 
 def parse(data: bytes | memoryview, group_size: int) -> tuple[list[Frame | LinkFrame], int]:
     """Return the whole frames at the start of `data`, and the number of bytes that they take."""
     frames = []
-    at = 0
-    while len(data) - at >= HEADER_SIZE:
-        shape, length = _parse_header(data[at : at + HEADER_SIZE])
-        end = at + HEADER_SIZE + length
-        if end > len(data):
+    used, available = 0, len(data)
+    while (start := used + HEADER_SIZE) <= available:
+        magic, version, code, length, checksum = _HEADER.unpack_from(data, used)
+        if magic == MAGIC and version != VERSION:
+            check_version(version)
+        if magic != MAGIC or checksum != (length << 16 | code) % _MODULUS or code >= len(_SHAPES):
+            raise WireError("a header was garbled")
+        if (end := start + length) > available:
             break
-        frames.append(_parse_body(shape, data[end - length : end], group_size))
-        at = end
-    return frames, at
+        frame_type, _, numbers, tail = _SHAPES[code]
+        if length < numbers.size:
+            raise WireError("a frame was truncated")
+        values = numbers.unpack_from(data, start)
+        if tail == "parts":
+            values += (_parse_parts(data, start + numbers.size, end, group_size),)
+        elif tail:
+            values += (bytes(data[start + numbers.size : end]),)
+        frames.append(frame_type(*values))
+        used = end
+    return frames, used
 
 
 def check_version(version: int) -> None:
@@ -85,41 +93,17 @@ def check_version(version: int) -> None:
         )
 
 
-def _parse_header(header: bytes | memoryview) -> tuple[_Shape, int]:
-    magic, version, code, length = _FIELDS.unpack_from(header)
-    if magic == MAGIC:
-        check_version(version)
-    (checksum,) = _CHECKSUM.unpack_from(header, _FIELDS.size)
-    if magic != MAGIC or checksum != zlib.crc32(header[: _FIELDS.size]) or code >= len(_SHAPES):
-        raise WireError("a header was garbled")
-    return _SHAPES[code], length
-
-
-def _parse_body(shape: _Shape, body: bytes | memoryview, group_size: int) -> Frame | LinkFrame:
-    if len(body) < shape.numbers.size:
-        raise WireError("a frame was truncated")
-    values = shape.numbers.unpack_from(body)
-    if shape.tail == "data":
-        values += (bytes(body[shape.numbers.size :]),)
-    elif shape.tail == "parts":
-        values += (_parse_parts(bytes(body[shape.numbers.size :]), group_size),)
-    frame: Frame | LinkFrame = shape.frame_type(*values)
-    return frame
-
-
-def _parse_parts(body: bytes, group_size: int) -> list[Part]:
+def _parse_parts(data: bytes | memoryview, at: int, end: int, group_size: int) -> list[Part]:
     parts = []
-    at = 0
-    while at < len(body):
-        if len(body) - at < _PART.size:
+    while at < end:
+        if (start := at + _PART.size) > end:
             raise WireError("a part was truncated")
-        kind, src, dst, length = _PART.unpack_from(body, at)
-        at += _PART.size + length
-        if at > len(body):
+        kind, src, dst, length = _PART.unpack_from(data, at)
+        if (at := start + length) > end:
             raise WireError("a part was truncated")
         if not (kind in _KINDS and src < group_size and EVERYONE <= dst < group_size):
             raise WireError("a part was garbled")
-        parts.append(Part(kind, src, dst, body[at - length : at]))
+        parts.append(Part(kind, src, dst, bytes(data[start:at])))
     return parts
 
 

@@ -16,10 +16,13 @@ _NOT_USER_CODE = (
 _warned: dict[str, dict[object, object]] = {}  # By file, for Python's once-per-line rule.
 
 
-def find() -> tuple[str, int]:
-    """Return the file and line of the user's code that called the library."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+def find(known_depth: int = 1) -> tuple[str, int]:
+    """Return the file and line of the user's code that called the library.
+
+    The nearest `known_depth` frames are skipped unseen, since looking at one takes time.
+    """
+    frame = sys._getframe(known_depth)
+    while frame.f_code.co_filename.startswith(_NOT_USER_CODE) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

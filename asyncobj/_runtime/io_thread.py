@@ -33,6 +33,9 @@ class IoThread:
 
     def __init__(self) -> None:
         self.users: set[User] = set()
+        # This is None during an event, and a new object after each. So a thread that sees the same
+        # one before and after it reads an engine has read a consistent state.
+        self.epoch: object = None
         self.unflushed: dict[Event, None] = {}  # What to call once the current events are handled.
         self._inbox: deque[Event] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -54,6 +57,7 @@ class IoThread:
 
     def run(self, event: Callable[..., object], *args: object) -> None:
         """Handle an event and then all that follows from it, so that a burst shares its writes."""
+        self.epoch = None
         try:
             event(*args)
             while self.unflushed:
@@ -63,6 +67,7 @@ class IoThread:
         except Exception as error:
             logger.exception("an internal error on the I/O thread")
             self._crash(error)
+        self.epoch = object()
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self.loop.create_task(coroutine)
@@ -104,8 +109,12 @@ class IoThread:
     def _drain(self, wakeup: Wakeup) -> None:
         wakeup.clear()
         try:
+            event = None
             for _ in range(len(self._inbox)):
-                self._inbox.popleft()()
+                # Equal events in a row stand for one, since all were queued before the first ran.
+                previous, event = event, self._inbox.popleft()
+                if event != previous:
+                    event()
         except BaseException:
             wakeup.set()  # The events after the one that raised are still to be handled.
             raise

@@ -1,7 +1,9 @@
 """Small calls between the ranks of one machine, in every form and under interruptions."""
 
+import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import os
 import random
 import resource
@@ -18,12 +20,74 @@ import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
 from tests.support.interrupts import each_line, raising
 from tests.support.objects import Unloadable
+from tests.support.private import count_spins, ignore, spin_without_limit_and_count_loads
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
 def warm_up(size):
     for _ in range(3):
         asyncobj.all_gather_object([None] * size, 0)
+
+
+@pytest.mark.parametrize("beside", ["nothing", "a receive", "the log", "the profiler"])
+@on_ranks(2, 3, fresh=True, machines="0")
+def test_every_form_ends_on_the_thread_that_waits(rank, size, beside):
+    named, out, ahead, behind = Channel(name="named"), [None] * size, (rank + 1) % size, rank - 1
+
+    async def awaited():
+        assert await named.all_gather(rank) == list(range(size))
+        await named.send(rank, ahead, tag=5)
+        assert await named.recv(behind % size, tag=5) == behind % size
+
+    def calls():
+        asyncobj.all_gather_object(out, torch.tensor(rank))
+        assert out == list(range(size))
+        assert named.scatter(list(range(size)), root=1).wait() == rank
+        in_flight = [named.all_reduce(rank), Channel().barrier()]
+        assert [future.wait() for future in in_flight] == [sum(range(size)), None]
+        asyncobj.send_object_list([rank], ahead)
+        assert asyncobj.recv_object_list([None], behind % size) == behind % size
+        asyncio.run(awaited())
+
+    if beside == "a receive":
+        ignore(named.recv_any())
+    logging.getLogger("asyncobj").setLevel(logging.DEBUG if beside == "the log" else 0)
+    calls()
+    with torch.profiler.profile() if beside == "the profiler" else contextlib.nullcontext():
+        on_this_thread = spin_without_limit_and_count_loads()
+        for _ in range(30):
+            calls()
+    # The I/O thread ends a few, when it happens to come first.
+    assert on_this_thread.count(True) > 0.6 * len(on_this_thread) > 100
+
+
+@on_ranks(3, fresh=True, machines="0")
+def test_a_call_that_the_others_finish_before_they_leave_cannot_fail(rank, size):
+    """Rank 0 is held up at one line after another of its wait, until the others have gone."""
+
+    def hold_up():
+        until(f"closed {number} 1"), until(f"closed {number} 2")
+
+    for number, at_line in each_line(rank, hold_up):
+        warm_up(size)
+        future = Channel().all_gather(rank)
+        with at_line:
+            assert future.wait() == [0, 1, 2], at_line.where
+        asyncobj.close()
+        post(f"closed {number} {rank}")
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_a_rank_that_keeps_waiting_long_stops_spinning(rank, size):
+    warm_up(size)
+    spins = count_spins()
+    for number in range(100):
+        if rank == 1:
+            time.sleep(0.01)
+            Channel().send(number, 0)
+        else:
+            assert Channel().recv(1).wait() == number
+    assert len(spins) < 30
 
 
 @on_ranks(2, 5, machines="0")

@@ -1,10 +1,12 @@
 """Runs a kind of random program on many seeds. SIMULATOR_SEEDS sets how many."""
 
 import os
+import random
 
 import pytest
 
 from asyncobj._protocol import topology
+from tests.support.simulator import Simulation
 
 FIRST = int(os.environ.get("SIMULATOR_FIRST_SEED", 0))
 SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 600))
@@ -20,7 +22,9 @@ def for_each_seed(run):
                 raise AssertionError(f"seed {seed}") from error
 
 
-def random_machines(random, size):
-    """Return one machine, one for each rank, or a few of unequal size with interleaved ranks."""
-    count = random.choice([1, 2, 3, size])
-    return [random.randrange(count) for _ in range(size)]
+def random_simulation(seed, size, through_bytes=True):
+    """The ranks are on one machine, on one each, or on a few of unequal size, interleaved."""
+    chosen = random.Random(seed)
+    count = chosen.choice([1, 1, 2, 3, size])
+    machines = [chosen.randrange(count) for _ in range(size)]
+    return Simulation(machines, seed, through_bytes, through_bytes and chosen.random() < 0.7)

@@ -1,7 +1,6 @@
 """Random senders and one receiver, with any-source receives, withdrawals, bounds and deaths."""
 
 import math
-import random
 from collections import defaultdict
 from functools import partial
 
@@ -9,8 +8,8 @@ from asyncobj import DeadlineError, PeerLostError, RemoteError
 from asyncobj._protocol import operations
 from asyncobj._protocol.outbox import MESSAGE_OVERHEAD
 from asyncobj._protocol.requests import Collective, Context, Receive, Send
-from tests.simulated.seeds import for_each_seed, random_machines
-from tests.support.simulator import Call, Simulation
+from tests.simulated.seeds import for_each_seed, random_simulation
+from tests.support.simulator import Call
 
 LARGE = 3000
 
@@ -20,7 +19,7 @@ class Traffic:
 
     def __init__(self, seed):
         size = seed % 4 + 1
-        self.sim = sim = Simulation(random_machines(random.Random(seed), size), seed)
+        self.sim = sim = random_simulation(seed, size)
         self.random, self.root = sim.random, sim.ranks[0]
         bound = self.random.choice([1, 2000, 20_000, 2**20])
         self.context = Context("", 5, math.inf, bound, buffers_large=self.random.random() < 0.5)

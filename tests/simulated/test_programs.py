@@ -1,19 +1,18 @@
 """Random programs on the simulator. Every call must end with the right value or the right error."""
 
 import math
-import random as random_module
 from dataclasses import dataclass
 from functools import partial
 
 import pytest
 
 from asyncobj import DeadlineError, MismatchError, PeerLostError, RemoteError
-from asyncobj._protocol import matching, operations, topology
+from asyncobj._protocol import lookahead, matching, operations, topology
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.operations import Operation, Receivers
 from asyncobj._protocol.requests import EVERYONE, Collective, Failure, Receive, Send
-from tests.simulated.seeds import for_each_seed, random_machines
+from tests.simulated.seeds import for_each_seed, random_simulation
 from tests.support.simulator import CHANNELS, Call, Simulation
 
 COLLECTIVES = [
@@ -44,7 +43,7 @@ class Program:
     def __init__(self, seed, size=None, ops=(*COLLECTIVES, MESSAGE, MESSAGE, MESSAGE), length=12):
         size = size or seed % 9 + 1
         small = size < 100
-        self.sim = Simulation(random_machines(random_module.Random(seed), size), seed, small)
+        self.sim = random_simulation(seed, size, small)
         self.random = random = self.sim.random
         self.size = size
         self.has_late = random.random() < 0.4
@@ -209,6 +208,28 @@ def test_random_programs():
     for_each_seed(lambda seed: Program(seed).run())
 
 
+class SmallProgram(Program):
+    """Many small calls on one machine, most of which can end ahead of the engine."""
+
+    def __init__(self, seed, ops=(*COLLECTIVES, *[MESSAGE] * 8)):
+        super().__init__(seed, seed % 3 + 2, ops, length=30)
+        self.sim = Simulation([0] * self.size, seed, has_logs=True)
+        self.connected_first, self.timeout = True, math.inf
+        for step in self.steps:
+            step.large *= self.random.random() < 0.1
+
+
+def test_random_programs_of_small_calls():
+    early_results = []
+
+    def run(seed):
+        (program := SmallProgram(seed)).run()
+        early_results.append(program.sim.early_results)
+
+    for_each_seed(run)
+    assert sum(early_results) > 3 * len(early_results)
+
+
 @pytest.mark.parametrize("first_is_posted", [False, True])
 def test_a_message_does_not_take_the_place_of_one_that_died_with_its_sender(first_is_posted):
     sim = Simulation([0, 0])
@@ -261,20 +282,32 @@ def small_messages_overtake(monkeypatch):
     monkeypatch.setattr(matching.Matcher, "add", planted)
 
 
+def a_lookahead_skips_earlier_turns(monkeypatch):
+    """It gives a result although an earlier call on the channel was a mismatch."""
+    result = lookahead.Lookahead.result
+
+    def planted(self, request):
+        self._agreed[request.context.number] = 10**6
+        return result(self, request)
+
+    monkeypatch.setattr(lookahead.Lookahead, "result", planted)
+
+
 @pytest.mark.parametrize(
-    ("plant", "ops"),
+    ("plant", "kind", "ops"),
     [
-        (match_by_timing, [operations.ALL_GATHER]),
-        (small_messages_overtake, [MESSAGE, operations.BARRIER]),
+        (a_lookahead_skips_earlier_turns, SmallProgram, [operations.BARRIER]),
+        (match_by_timing, Program, [operations.ALL_GATHER]),
+        (small_messages_overtake, Program, [MESSAGE, operations.BARRIER]),
     ],
 )
-def test_a_planted_ordering_bug_is_caught(plant, ops, monkeypatch):
+def test_a_planted_ordering_bug_is_caught(plant, kind, ops, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError):
         for seed in range(400):
-            Program(seed, ops=ops).run()
+            kind(seed, ops=ops).run()
     monkeypatch.undo()
-    Program(seed, ops=ops).run()
+    kind(seed, ops=ops).run()
 
 
 @pytest.mark.parametrize("op", [operations.ALL_GATHER, operations.BROADCAST])

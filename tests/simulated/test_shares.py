@@ -1,21 +1,20 @@
 """Random shares, in which ranks go at their own pace, cancel, leave, stop the rest and die."""
 
 import math
-import random
 from functools import partial
 
 from asyncobj import PeerLostError
 from asyncobj._protocol import operations
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.requests import NO_INDEX, Collective, Context, IndexRequest, Intent
-from tests.simulated.seeds import for_each_seed, random_machines
-from tests.support.simulator import Call, Simulation
+from tests.simulated.seeds import for_each_seed, random_simulation
+from tests.support.simulator import Call
 
 
 class Sharing:
     def __init__(self, seed):
         size = seed % 7 + 1
-        self.sim = sim = Simulation(random_machines(random.Random(seed), size), seed)
+        self.sim = sim = random_simulation(seed, size)
         self.random = sim.random
         self.length = self.random.choice([0, 1, 5, 30])
         self.drawn = {rank: [] for rank in sim.ranks}

@@ -3,6 +3,7 @@
 import torch.distributed as dist
 
 from asyncobj._api import sessions
+from asyncobj._call.call import Call
 from asyncobj._call.future import promise_of
 from asyncobj._codec import flat, load, memory
 from asyncobj._codec.dump import Capture
@@ -10,11 +11,12 @@ from asyncobj._compat import system, torch_private
 from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
+from asyncobj._host import submissions, transport
 from asyncobj._host.connect import addresses, listener
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
 from asyncobj._protocol.requests import Collective, Send, inline_limit
-from asyncobj._runtime import gloo
+from asyncobj._runtime import gloo, workers
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 
@@ -43,6 +45,22 @@ def on_io_loop(callback):
 
 def shared_file_count():
     return len(shared(shared_files._Files).made)
+
+
+def count_spins():
+    spins, spin = [], submissions.Submissions._spin
+    submissions.Submissions._spin = lambda *args: spins.append(None) or spin(*args)
+    return spins
+
+
+def spin_without_limit_and_count_loads():
+    """Return a list that says, for each later call, whether the main thread took its result."""
+    _world_transport().submissions._spin_time = submissions._LONG_SPIN = 20
+    _world_transport().submissions._skips_left = 0
+    transport.POLL_EVERY = 0.1
+    loads, real = [], Call._load
+    Call._load = lambda *args: loads.append(workers.is_main_thread()) or real(*args)
+    return loads
 
 
 def is_traced(future):

@@ -1,8 +1,11 @@
 """The production engines on thousands of pretend ranks, with a seeded scheduler and a fake clock.
 
-It stands in for the sockets, the store and the threads, by carrying out each engine's effects.
+It stands in for the sockets, the logs, the store and the threads, by carrying out each engine's
+effects. With logs, callers write and read ahead of their engines through the production code, and
+are sometimes interrupted as they write.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -10,9 +13,12 @@ import random
 from collections import defaultdict
 from functools import partial
 
+from asyncobj import PeerLostError
+from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects, frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.lookahead import CannotTell
 from asyncobj._protocol.operations import Receivers
 from asyncobj._protocol.requests import (
     DEFAULT_MAX_BUFFERED,
@@ -24,16 +30,19 @@ from asyncobj._protocol.requests import (
     Send,
 )
 
+LOGGED = (frames.Sizes, frames.Envelope)
 CHANNELS = [Context("", 10 + number, math.inf, DEFAULT_MAX_BUFFERED) for number in range(10)]
 
 
 class Simulation:
     """`machines` has the machine of each rank. Without `through_bytes`, frames are not packed."""
 
-    def __init__(self, machines, seed=0, through_bytes=True):
+    def __init__(self, machines, seed=0, through_bytes=True, has_logs=False):
         self.random = random.Random(seed)
         self.now = 0.0
         self.through_bytes = through_bytes
+        self.has_logs = has_logs
+        self.early_results = 0
         self.announced = {}
         self.ranks = [Rank(self, rank, machines) for rank in range(len(machines))]
         self._events = []
@@ -75,6 +84,30 @@ class Payload:
         callback() if self.watchers is None else self.watchers.append(callback)
 
 
+class Interrupted(BaseException):
+    pass
+
+
+class Log:
+    """Both ends of the log from one rank to another. An offset is a number of frames."""
+
+    def __init__(self, reader):
+        self.reader, self.frames, self.offset = reader, [], 0
+
+    def append(self, data, may_be_interrupted=True):
+        sim = self.reader.sim
+        if may_be_interrupted and sim.random.random() < 0.05:
+            raise Interrupted
+        self.frames += wire.parse(data, self.reader.size)[0]
+        self.reader.progress_later()
+        if may_be_interrupted and sim.random.random() < 0.05:
+            raise Interrupted
+        return True
+
+    def read(self, offset):
+        return self.frames[offset:], len(self.frames)
+
+
 class Call:
     """One request, which sends each destination a label and records its outcome."""
 
@@ -82,7 +115,10 @@ class Call:
         self.owner, self.action = rank, action
         self.request = Request(action, context, "call", ("", 0), rank.sim.now, timeout, False)
         self.outcome = self.ended = self.message = None
-        self.is_released = False
+        self.is_released = self.is_started = self.is_written = self.is_delivered_early = False
+        self.is_withdrawable = not isinstance(action, (Collective, Send))
+        self.is_withdrawn = False
+        self.early = None
         self.on_change = lambda: None
         texts = {dst: f"{label} from {rank.rank} to {dst}".encode() for dst in self._destinations()}
         self.contribution = {dst: Payload(t, nbytes) if nbytes else t for dst, t in texts.items()}
@@ -103,16 +139,24 @@ class Call:
             payload.is_staged, payload.watchers = True, []
         return lambda failure=None: [payload.complete(failure) for payload in payloads]
 
+    def deliver(self, contents):
+        """Take a result that was found ahead of the engine."""
+        self.early = contents
+        self.owner.sim.early_results += 1
+        self.finish(effects.Finish(self.request, contents))
+
     def finish(self, effect):
         self.is_released |= not effect.is_held
+        self.message = effect.message or self.message
+        # Another rank's news of a death can reach the engine before the frames that came in time.
+        is_lost = isinstance(effect.outcome, PeerLostError) and not self.is_withdrawable
+        assert self.early in (None, effect.outcome) or is_lost, "the engine has decided otherwise"
         if self.ended is None:
-            self.outcome, self.message, self.ended = (
-                effect.outcome,
-                effect.message,
-                self.owner.sim.now,
-            )
+            self.outcome, self.ended = effect.outcome, self.owner.sim.now
             if isinstance(self.outcome, dict) and self.owner.sim.through_bytes:
                 self.outcome = {src: getattr(c, "text", c) for src, c in self.outcome.items()}
+        elif self.early is not None:
+            return
         self.on_change()
 
 
@@ -122,6 +166,9 @@ class Rank:
         self.machine = machines[rank]
         self.engine = Engine(rank, self.size, self.machine.to_bytes(8, "little") + b"address")
         self.calls = {}
+        self.epoch, self.will_progress = object(), False
+        self.submissions = Submissions(self, self.size, lambda: None)
+        self.submissions.engine = self.engine
         self.warnings = []
         self.gone_at = None
         self.is_listening = self.knows_addresses = False
@@ -143,12 +190,79 @@ class Rank:
             for dialer in self.dialers:
                 self.sim.soon(partial(dialer.dial, self.rank))
         self.calls[call.request] = call
-        self.handle(self.engine.start, call.request, call.contribution)
+        if not self.sim.has_logs:
+            self.handle(self.engine.start, call.request, call.contribution)
+        elif self.alive:
+            self._submit(call, call.contribution)
+            self.sim.soon(partial(self._look, call))
         return call
 
     def withdraw(self, call):
+        call.is_withdrawn = True
+        self._submit(call, None) if self.sim.has_logs else self._withdraw(call)
+
+    def progress_later(self):
+        if not self.will_progress:
+            self.will_progress = True
+            self.sim.at(self.sim.now + self.sim.random.random() * 0.01, self.progress)
+
+    def progress(self):
+        """Do what the I/O thread does before any other event."""
+        self.will_progress = False
+        self._start_submitted()
+        peers = sorted(self.submissions.logs)
+        for peer in self.sim.random.sample(peers, len(peers)):
+            self._read_log(peer)
+
+    def _submit(self, call, contribution):
+        try:
+            self.submissions.add(call, contribution)
+        except Interrupted:
+            failure = Failure(self.rank, "it was interrupted")
+            self._submit(call, self.sim.random.choice([failure, contribution]))
+        self.progress_later()
+
+    def _look(self, call):
+        if self.alive and call.ended is None and not call.is_withdrawn:
+            with contextlib.suppress(CannotTell):
+                if (contents := self.submissions.look(call)) is not None:
+                    call.deliver(contents)
+                    call.is_delivered_early = self.sim.random.random() < 0.7
+                elif self.sim.random.random() < 0.9:
+                    self.sim.soon(partial(self._look, call))
+
+    def _start_submitted(self):
+        self.epoch = object()
+        for call, contribution in self.submissions.take():
+            if contribution is None:
+                for peer in list(self.submissions.logs):
+                    self._read_log(peer)
+                self._withdraw(call)
+            elif call.is_started:
+                continue
+            elif call.is_delivered_early and not call.is_withdrawable:
+                self.handle(self.engine.count_finished, call.request, contribution)
+            else:
+                self.handle(self.engine.start, call.request, contribution, call.is_written)
+            call.is_started = True
+
+    def _read_log(self, peer):
+        if logs := self.submissions.logs.get(peer):
+            unread, logs[0].offset = logs[0].read(logs[0].offset)
+            for frame in unread:
+                self.handle(self.engine.receive, peer, frame)
+
+    def _catch_up(self, peer):
+        self._start_submitted()
+        self._read_log(peer)
+
+    def _withdraw(self, call):
         message, call.message = call.message, None
         self.handle(self.engine.withdraw, call.request, message)
+
+    def _tick(self):
+        self.progress()
+        self.handle(self.engine.tick, self.sim.now)
 
     def leave(self, cause=Cause.DIED):
         """Die or exit. What has been written still arrives, and nothing else does."""
@@ -160,6 +274,7 @@ class Rank:
     def handle(self, event, *args):
         if not self.alive:
             return
+        self.epoch = object()
         event(*args)
         while batch := self.engine.take_effects():
             for effect in batch:
@@ -167,6 +282,8 @@ class Rank:
 
     def lose(self, peer, cause=Cause.DIED):
         if peer not in self.lost:
+            self._catch_up(peer)
+            self.submissions.logs.pop(peer, None)
             self.lost.add(peer)
             self.linked.discard(peer)
             self.handle(self.engine.lose, peer, Loss(cause, "its connection ended"))
@@ -183,6 +300,9 @@ class Rank:
         elif not other.is_listening:
             other.dialers.append(self)
         elif self.rank not in other.lost:
+            if self.sim.has_logs and self.machine == other.machine:
+                self.submissions.logs[peer] = logs = Log(self), Log(other)
+                other.submissions.logs[self.rank] = logs[::-1]
             for one, two in ((self, other), (other, self)):
                 one.linked.add(two.rank)
                 for effect in one.backlog.pop(two.rank, ()):
@@ -211,7 +331,7 @@ class Rank:
             case effects.SetTimer():
                 if self.timer:
                     self.timer[2] = None
-                self.timer = sim.at(effect.when, lambda: self.handle(self.engine.tick, sim.now))
+                self.timer = sim.at(effect.when, self._tick)
             case effects.PublishTurns():
                 sim.soon(partial(sim.announced.__setitem__, self.rank, effect.turns))
             case effects.ReadTurns():
@@ -230,6 +350,9 @@ class Rank:
         rounds += peer != self.rank
         if isinstance(frame, frames.AddressedPayload):
             return self._carry(peer, partial(other._on_manifest, self, frame, rounds))
+        if (logs := self.submissions.logs.get(peer)) and isinstance(frame, LOGGED):
+            logs[1].append(wire.pack(frame), may_be_interrupted=False)
+            return self.engine.sent(peer, frame) if confirm else None
         self._carry(peer, partial(other._on_frame, self, frame, rounds))
         if confirm:  # A frame is out of its sender's hands before it has arrived.
             written = self.sim.random.uniform(self.sim.now, self.last_arrival[peer])
@@ -250,6 +373,7 @@ class Rank:
             self.bytes_from_afar += sum(len(part.data) for part in frame.parts)
         if self.sim.through_bytes:
             (frame,), _ = wire.parse(memoryview(wire.pack(frame)), self.size)
+        self._catch_up(sender.rank)
         self.handle(self.engine.receive, sender.rank, frame)
 
     def _on_manifest(self, sender, addressed, rounds):
@@ -257,6 +381,7 @@ class Rank:
         if not self.alive:
             return
         self.rounds = max(self.rounds, rounds)
+        self._catch_up(sender.rank)
         answer = partial(self._carry, sender.rank, partial(sender._on_sent, self.rank, addressed))
         if self.engine.admit(*addressed[:3]) is None:
             return answer()
