@@ -21,7 +21,7 @@ from tests.support.namespaces import Cable, Network
 
 TIME_LIMIT = 1800
 BY_NAME = {suite.__name__: suite for suite in SUITES}
-WITH_MPI = ("objects", "operations", "scale")
+WITH_MPI = ("forms", "objects", "operations", "scale")
 MPI_LINKS = {"shm": "vader,self", "tcp": "tcp,self"}
 
 
@@ -72,7 +72,9 @@ def report(args, row):
     def show(value):
         return f"{value * 1e3:.3f} ms" if row["unit"] == "s" else f"{value:.2f}x"
 
-    sides = [side for side in ("asyncobj", "torch", "mpi4py", "pkl5", "floor") if side in row]
+    sides = [
+        side for side in ("asyncobj", "awaited", "torch", "mpi4py", "pkl5", "floor") if side in row
+    ]
     gain = f"{row['torch'] / row['asyncobj']:5.1f}x" if "torch" in row else " " * 6
     cells = ", ".join(f"{side} {show(row[side])}" for side in sides)
     print(f"{row['ranks']:3} ranks  {row['case']:<48} {gain}  {cells}", flush=True)

@@ -1,7 +1,10 @@
 """Timing on several ranks: sides take turns, results are checked, and the slowest rank counts."""
 
+import asyncio
 import ctypes
+import functools
 import gc
+import inspect
 import os
 import re
 import statistics
@@ -70,7 +73,7 @@ class Bench:
     def race(self, sides, expected):
         """Return each side's median seconds per call. A side named "floor" has no result."""
         for name, call in sides.items():
-            result = call()
+            result = _repeat(call, 1)
             if name != "floor":
                 assert_same(_on_cpu(result), _on_cpu(expected))
             del result
@@ -94,8 +97,7 @@ class Bench:
     def time(self, call, repeats):
         dist.barrier(self.control)
         began = time.perf_counter()
-        for _ in range(repeats):
-            call()
+        _repeat(call, repeats)
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
         return self.slowest((time.perf_counter() - began) / repeats)
@@ -111,6 +113,24 @@ class Bench:
         call()
         dist.barrier(self.control)
         return _status("VmHWM") - before + _shared_file_bytes()
+
+
+def _repeat(call, repeats):
+    """Return the last result. The calls of an `async def` are awaited one by one in a task."""
+
+    async def awaited():
+        for _ in range(repeats - 1):
+            await call()
+        return await call()
+
+    if inspect.iscoroutinefunction(call):
+        return _loop().run_until_complete(awaited())
+    for _ in range(repeats - 1):
+        call()
+    return call()
+
+
+_loop = functools.cache(asyncio.new_event_loop)
 
 
 def _status(field):

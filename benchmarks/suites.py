@@ -31,10 +31,85 @@ def _both(bench, operation, obj, **options):
 def _race_all_gather(bench, make, **options):
     everyones = [make(rank, bench.device) for rank in range(bench.size)]
     obj = everyones[bench.rank]
-    sides = _both(bench, "all_gather", obj, **options)
+    sides, channel = _both(bench, "all_gather", obj, **options), _channel(bench, **options)
+
+    async def awaited():
+        return await channel.all_gather(obj)
+
+    sides["awaited"] = awaited
     for side, comm in bench.mpi_sides().items():
         sides[side] = partial(comm.allgather, obj)
     return bench.race(sides, everyones)
+
+
+def forms(bench):
+    """Each form of a call on a 4-key dict, and then its time over mpi4py's in the same rounds."""
+    everyones = [workloads.small(rank) for rank in range(bench.size)]
+    obj, channel, in_flight = everyones[bench.rank], _channel(bench), 1000
+    named = _channel(bench, name="named" * (bench.transport == "host"))
+
+    def waited():
+        return asyncobj.all_gather_object([None] * bench.size, obj, channel, async_op=True).wait()
+
+    async def awaited():
+        return await channel.all_gather(obj)
+
+    def burst():
+        return [future.wait() for future in [channel.all_gather(obj) for _ in range(in_flight)]][-1]
+
+    def round_trip():
+        if bench.rank == 0:
+            channel.send(obj, 1)
+            return [channel.recv(1).wait()]
+        channel.send(received := channel.recv(0).wait(), 0)
+        return [received]
+
+    def rows(sides, operation, expected):
+        if bench.mpi:
+            sides["mpi4py"] = workloads.mpi_operations(bench.mpi, obj)[operation]
+        times = bench.race(sides, expected)
+        theirs = {"mpi4py": times.pop("mpi4py")} if bench.mpi else {}
+        for form, seconds in times.items():
+            seconds /= in_flight if form == "in flight, each" else 1
+            yield form, "s", {"asyncobj": seconds} | theirs
+            if theirs:
+                yield f"{form}, over mpi4py", "x", {"asyncobj": seconds / theirs["mpi4py"]}
+
+    sides = {
+        "blocking": _both(bench, "all_gather", obj)["asyncobj"],
+        "call, then wait": waited,
+        "the same on a named channel": lambda: named.all_gather(obj).wait(),
+        "awaited": awaited,
+        "in flight, each": burst,
+    }
+    yield from rows(sides, "all_gather", everyones)
+    if bench.size == 2:
+        yield from rows({"send and recv, round trip": round_trip}, "round_trip", everyones[:1])
+
+
+def idle(bench):
+    """The share of a core that a receiver uses when a message comes every so often."""
+    channel, count = _channel(bench), 1000
+    receives = {
+        "blocking": lambda: asyncobj.recv_object_list([None], 1, channel),
+        "waited": lambda: channel.recv(1).wait(),
+    }
+    for pause in (0.001, 0.005):
+        for form, receive in receives.items():
+            channel.barrier().wait()
+            began, used = time.perf_counter(), time.process_time()
+            for number in range(count):
+                if bench.rank:
+                    time.sleep(pause)
+                    asyncobj.send_object_list([number], 0, channel)
+                else:
+                    receive()
+            share = (time.process_time() - used) / (time.perf_counter() - began)
+            yield (
+                f"{form}, {pause * 1e3:g} ms",
+                "x",
+                {"asyncobj": bench.slowest(share * (not bench.rank))},
+            )
 
 
 def objects(bench):
@@ -123,13 +198,7 @@ def flight(bench):
                 result = future.wait()
         return result
 
-    async def one_by_one():
-        for _ in range(10_000):
-            result = await channel.all_gather(obj)
-        return result
-
     sides = {f"{count} in flight": partial(burst, count) for count in (1, 1000, 10_000)}
-    sides["1 in flight, awaited"] = lambda: asyncio.run(one_by_one())
     for case, total in bench.race(sides, [obj] * bench.size).items():
         yield case, "s", {"asyncobj": total / 10_000}
 
@@ -293,6 +362,8 @@ def machines(bench):
 
 # Each suite's group sizes. A plain run makes those up to `machines`.
 SUITES = {
+    forms: (2, 4),
+    idle: (2,),
     objects: (2, 4),
     operations: (2,),
     overlap: (4,),
