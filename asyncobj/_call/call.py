@@ -15,6 +15,7 @@ cancellation before then withdraws the receive, and the message goes to the next
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import cast
 
 from asyncobj._call.loading import Contents, Unpickling, load_plain
@@ -108,7 +109,7 @@ class Call(Promise):
         self.ignore()
         if not self._is_committed:
             self.commit(Failure(self.session.rank, describe(error)))
-        elif self._unpickling:
+        if self._unpickling:  # It may have been left to this thread.
             self._end(Outcome())
 
     def status(self) -> str:
@@ -238,16 +239,17 @@ class Call(Promise):
         super()._recover()
 
     def _unpickle(self, may_import: bool) -> None:
-        assert self._unpickling
-        self._unpickling.run(may_import)
-        if self._unpickling.outcome:
-            self._build()
+        if not (unpickling := self._unpickling):
+            return
+        unpickling.run(may_import)
+        if unpickling.outcome:
+            self._build(unpickling)
         else:  # Another thread is at it.
-            self._unpickling.listen(self._build)
+            unpickling.listen(partial(self._build, unpickling))
 
-    def _build(self) -> None:
-        assert self._unpickling and self._unpickling.outcome
-        objects, failed, readiness, _ = self._unpickling.outcome
+    def _build(self, unpickling: Unpickling) -> None:
+        assert unpickling.outcome
+        objects, failed, readiness, _ = unpickling.outcome
         if self._offered:
             self._end(self._offered)
         elif failed:
@@ -258,6 +260,8 @@ class Call(Promise):
 
     def _end(self, outcome: Outcome) -> None:
         offered = self.__dict__.setdefault("_offered", outcome)
+        if self._unpickling and not self.is_withdrawable:
+            self._unpickling = None  # A future that is kept must hold only its result.
         if self._is_released:
             self.session.transport.pending.pop(self.request, None)
         if self.is_withdrawable and self._awaits:

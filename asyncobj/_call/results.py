@@ -1,6 +1,7 @@
 """What becomes of the objects that a call has received: a list, one object or a reduction."""
 
 from collections.abc import Callable, Iterable, MutableSequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from asyncobj._call.promise import Outcome
@@ -53,7 +54,7 @@ def replace_items(out: MutableSequence[object], answer: Callable[[int], object])
 
 def _filled(out: MutableSequence[object], items: list[object], value: object) -> Outcome:
     if type(out) is list:
-        return Outcome(value, None, None, map(out.__setitem__, [slice(len(items))], [items]))
+        return Outcome(value, None, None, starmap(out.__setitem__, [(slice(len(items)), items)]))
     try:  # Another kind of sequence may refuse an item, which must be known before the outcome is.
         for position, item in enumerate(items):
             out[position] = item
