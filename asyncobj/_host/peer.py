@@ -11,7 +11,6 @@ from typing import Protocol, get_args
 import torch.distributed as dist
 
 from asyncobj._compat import system
-from asyncobj._compat.system import Wakeup
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.log import LogReader, LogWriter
 from asyncobj._host.payloads import shared_files
@@ -20,6 +19,7 @@ from asyncobj._host.payloads.gloo_carrier import GlooCarrier
 from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._host.payloads.transfers import Receiver, Sender
+from asyncobj._host.polling import Polling
 from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import frames, link_frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
@@ -42,6 +42,7 @@ class Host(Protocol):
     rank: int
     size: int
     engine: Engine
+    polling: Polling
     submissions: Submissions
 
     def apply_soon(self) -> None:
@@ -49,9 +50,6 @@ class Host(Protocol):
 
     def start_submitted(self) -> None:
         """Give the engine the calls that have been made."""
-
-    def log_wakeup(self) -> Wakeup:
-        """Return what local peers set after they have written to a log."""
 
     def lose(self, peer: int, loss: Loss) -> None: ...
 
@@ -246,7 +244,7 @@ class Peer:
     def _offer_log(self) -> None:
         self._to_log = []
         with contextlib.suppress(OSError):  # The peer's frames then come by the socket.
-            wakeup = SharedFile(os.dup(self._host.log_wakeup().fileno()))
+            wakeup = SharedFile(os.dup(self._host.polling.wakeup().fileno()))
             self.reader = LogReader(self._host.size)
             self.link.send(link_frames.WakeupFile(), file=wakeup)
         file = self.reader.file if self.reader else None

@@ -7,14 +7,14 @@ Both only save time. A frame that is written twice is ignored, and so is a resul
 twice. So if a caller is interrupted or stopped anywhere here, the I/O thread just does it all.
 """
 
-import math
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from asyncobj._call.call import Call
 from asyncobj._compat import system
 from asyncobj._host.log import LogReader, LogWriter
+from asyncobj._host.polling import Polling
 from asyncobj._protocol import wire
 from asyncobj._protocol.engine import Engine
 from asyncobj._protocol.lookahead import CannotTell, Lookahead
@@ -44,14 +44,12 @@ class _Progress:
 
 
 class Submissions:
-    def __init__(self, io: IoThread, size: int, wake: Callable[[], None]) -> None:
-        # The I/O thread sets these three.
+    def __init__(self, io: IoThread, size: int, polling: Polling) -> None:
+        # The I/O thread sets these two.
         self.engine: Engine | None = None
         self.logs: dict[int, tuple[LogReader, LogWriter]] = {}
-        self.is_polling = False  # Whether it comes by itself soon, and so needs no waking.
-        self.last_look = -math.inf  # When a waiter last looked ahead, unless it then gave up.
         self._io = io
-        self._wake = wake
+        self._polling = polling
         self._spin_time = SPIN_PER_RANK * size
         self._queue: list[Submission] = []
         self._progress: dict[object, _Progress] = {}  # By epoch. A thread takes it out to use it.
@@ -66,16 +64,16 @@ class Submissions:
         except _CANNOT_TELL:
             pass
         if contribution is None or not call.is_written:
-            return self._leave_to_io_thread()
+            return self._polling.stop()
         if type(call.request.action) is Send:
             call.deliver({})
             call.is_delivered_early = True
         elif call.request.site in self._waiting_sites:
             self._waiting_sites.discard(call.request.site)
         else:  # Its future may be read in a way that does not look ahead, as `wait_all` does.
-            return self._leave_to_io_thread()
-        if not self.is_polling:
-            self._wake()
+            return self._polling.stop()
+        if not self._polling.is_on:
+            self._polling.wake()
 
     def take(self) -> list[Submission]:
         """Empty the queue. This is for the I/O thread."""
@@ -96,23 +94,17 @@ class Submissions:
         except CannotTell:
             contents = None
         if contents is not None:
-            self.last_look = time.monotonic()
+            self._polling.last_look = time.monotonic()
             yield contents
             call.is_delivered_early = True
-        elif call.phase == "sizes" and not call.outcome:
-            self.last_look = -math.inf
-            if self.is_polling:
-                self._wake()
-
-    def _leave_to_io_thread(self) -> None:
-        self.last_look = -math.inf
-        self._wake()
+        elif call.phase == "sizes" and not call.outcome and self._polling.may_be_on():
+            self._polling.stop()  # The waiter is about to sleep.
 
     def _spin(self, call: Call, give_up_at: float) -> Generator[None, None, Contents | None]:
         began, contents = time.thread_time(), None
         give_up_at = min(time.monotonic() + self._spin_time, give_up_at)
         while contents is None and call.phase == "sizes" and not call.outcome:
-            self.last_look = now = time.monotonic()
+            self._polling.last_look = now = time.monotonic()
             if now > give_up_at:
                 break
             system.yield_processor()

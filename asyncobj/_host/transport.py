@@ -16,13 +16,13 @@ from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
-from asyncobj._compat.system import Wakeup
 from asyncobj._errors import AsyncObjError, ClosedError
 from asyncobj._host.connect import listener
 from asyncobj._host.connect.connector import Connector
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.payloads import payload, shared_files
 from asyncobj._host.peer import Peer
+from asyncobj._host.polling import Polling
 from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects
 from asyncobj._protocol.agreement import Cause, Loss
@@ -43,7 +43,6 @@ from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import logger, shared
 
 MIN_LINGER = 2.0
-POLL_EVERY = 0.01
 _MAX_SPARE_COPY = 2**28
 _READ_TURNS_TIMEOUT = 2.0
 
@@ -58,7 +57,8 @@ class HostTransport(Transport):
         self._connector = Connector(group, on_decided) if group and self.size > 1 else None
         self._closed = threading.Event()
         self._close_by = 0.0
-        self.submissions = Submissions(self._io, self.size, self._wake)
+        self.polling = Polling(self._io, self._progress)
+        self.submissions = Submissions(self._io, self.size, self.polling)
         self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
         # The rest belongs to the I/O thread.
         self._is_open = False
@@ -66,8 +66,6 @@ class HostTransport(Transport):
         self._calls: dict[Request, Call] = {}  # Those that the engine has.
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
-        self._log_wakeup: Wakeup | None = None
-        self._poll_timer: asyncio.TimerHandle | None = None
         self._lost: set[int] = set()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
@@ -94,9 +92,11 @@ class HostTransport(Transport):
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         self.pending[call.request] = call
+        self._io.users.add(self)
         self.submissions.add(call, contribution)
 
     def withdraw(self, call: Call) -> None:
+        self._io.users.add(self)
         self.submissions.add(call, None)
 
     def look_ahead(self, call: Call, give_up_at: float) -> Iterator[Received | None]:
@@ -128,10 +128,6 @@ class HostTransport(Transport):
         if self._connector:
             self._connector.directory.close(store_lives_on)
         self._io.join(1)
-
-    def _wake(self) -> None:
-        self._io.users.add(self)
-        self._io.post(self._progress)
 
     def _on_staged(self, call: Call, staged: payload.HostPayload, error: Exception | None) -> None:
         if error is None:
@@ -175,7 +171,7 @@ class HostTransport(Transport):
         except OSError as error:  # The process is out of descriptors, which may pass.
             self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._progress)
             return self.crash(error)
-        self._choose_polling()
+        self.polling.update()
         self.start_submitted()
         self._read_logs()
         if self._closed.is_set():
@@ -184,34 +180,6 @@ class HostTransport(Transport):
     def start_submitted(self) -> None:
         for call, contribution in self.submissions.take():
             self._withdraw(call) if contribution is None else self._start(call, contribution)
-
-    def log_wakeup(self) -> Wakeup:
-        if not self._log_wakeup:
-            self._log_wakeup = Wakeup()
-            self._watch_logs()
-        return self._log_wakeup
-
-    def _on_log_wakeup(self) -> None:
-        self.log_wakeup().clear()
-        self._progress()
-
-    def _choose_polling(self) -> None:
-        """While callers do the work, come by the clock, as each wakeup takes the GIL from them."""
-        submissions, was_polling = self.submissions, self.submissions.is_polling
-        is_wanted = time.monotonic() < submissions.last_look + POLL_EVERY
-        submissions.is_polling = is_wanted and not self._is_closing
-        if self._poll_timer:
-            self._poll_timer.cancel()
-        if submissions.is_polling:
-            self._poll_timer = self._io.loop.call_later(POLL_EVERY, self._io.run, self._progress)
-        if submissions.is_polling != was_polling:
-            self._watch_logs()
-
-    def _watch_logs(self) -> None:
-        if self._log_wakeup and (self.submissions.is_polling or self._is_closing):
-            self._io.loop.remove_reader(self._log_wakeup.fileno())
-        elif self._log_wakeup:
-            self._io.loop.add_reader(self._log_wakeup.fileno(), self._io.run, self._on_log_wakeup)
 
     def _read_logs(self) -> None:
         for peer in [peer for peer in self._peers.values() if peer.reader]:
@@ -357,8 +325,6 @@ class HostTransport(Transport):
             self._io.leave(self)
             self._closed.set()
         self._is_closing, self.submissions.engine = True, None
-        self._choose_polling()
-        self._watch_logs()
 
     async def _close(self, exits: bool) -> None:
         began = time.monotonic()
@@ -378,7 +344,7 @@ class HostTransport(Transport):
             await asyncio.sleep(min(0.001 + (now - began) / 10, 0.05))
         while self._peers:
             self._peers.popitem()[1].close()
-        self._log_wakeup = None
+        self.polling.close()
         self._backlog.clear()
         self._calls.clear()
         self._lent.clear()

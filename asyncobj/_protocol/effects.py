@@ -55,7 +55,7 @@ class PublishTurns(NamedTuple):
 
 
 class ReadTurns(NamedTuple):
-    """Read every rank's announcement, and call `Engine.on_turns`."""
+    """Read what every rank has published, and call `Engine.on_turns`."""
 
 
 class Warn(NamedTuple):

@@ -11,7 +11,7 @@ from asyncobj._compat import system, torch_private
 from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
-from asyncobj._host import submissions, transport
+from asyncobj._host import polling, submissions
 from asyncobj._host.connect import addresses, listener
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
@@ -57,7 +57,7 @@ def spin_without_limit_and_count_loads():
     """Return a list that says, for each later call, whether the main thread took its result."""
     _world_transport().submissions._spin_time = submissions._LONG_SPIN = 20
     _world_transport().submissions._skips_left = 0
-    transport.POLL_EVERY = 0.1
+    polling.POLL_EVERY = 0.1
     loads, real = [], Call._load
     Call._load = lambda *args: loads.append(workers.is_main_thread()) or real(*args)
     return loads

@@ -14,6 +14,7 @@ from collections import defaultdict
 from functools import partial
 
 from asyncobj import PeerLostError
+from asyncobj._host.polling import Polling
 from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects, frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
@@ -99,7 +100,7 @@ class Log:
         if may_be_interrupted and sim.random.random() < 0.05:
             raise Interrupted
         self.frames += wire.parse(data, self.reader.size)[0]
-        self.reader.progress_later()
+        self.reader.post()
         if may_be_interrupted and sim.random.random() < 0.05:
             raise Interrupted
         return True
@@ -167,7 +168,7 @@ class Rank:
         self.engine = Engine(rank, self.size, self.machine.to_bytes(8, "little") + b"address")
         self.calls = {}
         self.epoch, self.will_progress = object(), False
-        self.submissions = Submissions(self, self.size, lambda: None)
+        self.submissions = Submissions(self, self.size, Polling(self, self.progress))
         self.submissions.engine = self.engine
         self.warnings = []
         self.gone_at = None
@@ -201,7 +202,8 @@ class Rank:
         call.is_withdrawn = True
         self._submit(call, None) if self.sim.has_logs else self._withdraw(call)
 
-    def progress_later(self):
+    def post(self, _=None):
+        """Let the I/O thread come, as late as it might if it were polling."""
         if not self.will_progress:
             self.will_progress = True
             self.sim.at(self.sim.now + self.sim.random.random() * 0.01, self.progress)
@@ -220,7 +222,6 @@ class Rank:
         except Interrupted:
             failure = Failure(self.rank, "it was interrupted")
             self._submit(call, self.sim.random.choice([failure, contribution]))
-        self.progress_later()
 
     def _look(self, call):
         if self.alive and call.ended is None and not call.is_withdrawn:
