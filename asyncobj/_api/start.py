@@ -128,7 +128,8 @@ def _submit(
     action, objects, builder = check(handle, session)
     if options.context.name:
         handle.require_host("a name", session)
-    call = Call(session, options, name, action, builder, seconds(timeout), is_blocking)
+    site = call_site.find(known_depth=4)
+    call = Call(session, options, name, action, builder, seconds(timeout), is_blocking, site)
     calls.append(call)
     call.submit(objects)
     return call

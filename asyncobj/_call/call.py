@@ -39,7 +39,6 @@ from asyncobj._protocol.requests import (
 from asyncobj._runtime import call_site, trace, workers
 from asyncobj._runtime.failures import Failed, describe, detach
 
-_KNOWN_DEPTH = 5  # Every public call has at least this many of the library's frames above `find`.
 _IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is importing.
 
 
@@ -68,19 +67,20 @@ class Call(Promise):
         builder: Builder = NOTHING,
         timeout: float | None = None,
         is_blocking: bool = False,
-        parent: "Call | None" = None,
+        site: tuple[str, int] | None = None,
+        caller: devices.Caller | None = None,
     ) -> None:
-        """A call that the library makes for a `parent` has that one's call site and device."""
+        """`site` and `caller` are this thread's, unless the library makes the call for another."""
         if timeout is None:
             timeout = session.group_timeout() if options.timeout is None else options.timeout
-        site = parent.request.site if parent else call_site.find(_KNOWN_DEPTH)
-        self.request: Request = Request(
+        site = site or call_site.find()
+        self.request = Request(
             action, options.context, name, site, time.monotonic(), timeout, options.weights_only
         )
         super().__init__(self.request)
         self.session = session
         self.options = options
-        self.caller: devices.Caller = parent.caller if parent else devices.caller()
+        self.caller = caller or devices.caller()
         self.is_blocking = is_blocking
         self.is_withdrawable = not isinstance(action, (Collective, Send))
         self._builder = builder
@@ -91,7 +91,12 @@ class Call(Promise):
     def submit(self, objects: Mapping[int, object]) -> None:
         """Pickle the objects, which are by destination, and commit the call."""
         try:
-            contribution = self._pickle(objects)
+            if self.trace:
+                with self.trace.span("capture"):
+                    contribution = self._pickle(objects)
+                self.trace.enter("sizes")
+            else:
+                contribution = self._pickle(objects)
         except Exception as error:
             # This call fails now, and the failure travels as data so that the others' calls fail.
             contribution = Failure(self.session.rank, describe(error))
@@ -177,21 +182,19 @@ class Call(Promise):
 
     def _pickle(self, objects: Mapping[int, object]) -> Contribution:
         options, captures = self.options, {}
-        with self.trace.span("capture") if self.trace else trace.NO_SPAN:
-            for dst, obj in objects.items():
-                capture = captures[dst] = Capture(options.context.max_bytes)
-                capture.dump(obj, options.pickle_module, options.weights_only)
-            contribution = self.session.transport.pack(self, captures)
-        if self.trace:
-            self.trace.bytes_out = sum(capture.nbytes for capture in captures.values())
-            self.trace.enter("sizes")
-        return contribution
+        for dst, obj in objects.items():
+            capture = captures[dst] = Capture(options.context.max_bytes)
+            capture.dump(obj, options.pickle_module, options.weights_only)
+            if self.trace:
+                self.trace.bytes_out += capture.nbytes
+        return self.session.transport.pack(self, captures)
 
     def _load(self, received: Contents) -> None:
         self.enter("unpickle")
         builder = self._builder
-        sources = received if builder.sources is None else received.keys() & builder.sources
-        contents = {src: received[src] for src in sorted(sources)}
+        contents = dict(sorted(received.items()))
+        if builder.sources is not None:
+            contents = {src: contents[src] for src in builder.sources if src in contents}
         objects = None if builder.combine and contents else load_plain(contents, self.options)
         if objects is not None:
             if self.trace:

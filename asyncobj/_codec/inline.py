@@ -1,6 +1,6 @@
 """A small object as one `bytes`, to travel inside a frame.
 
-Built-in data is just its pickle. Anything else has a table of its segments in front.
+Built-in data is just its pickle. Anything else has a mark in front.
 """
 
 import io
@@ -13,12 +13,14 @@ from asyncobj._protocol import wire
 
 NOT_PLAIN = object()
 
-_TABLE_MARK = b"+"  # A count, a table of sizes and the segments follow. No pickle starts with this.
+# No pickle starts with either of these.
+_CLASSES_MARK = b"-"  # A pickle follows that may name classes or functions.
+_TABLE_MARK = b"+"  # A count, a table of sizes and the segments follow.
 
 
 def join(capture: Capture) -> bytes:
-    if capture.is_plain and not capture.segments and not capture.blobs:
-        return b"".join(capture.chunks)
+    if not capture.segments and not capture.blobs:
+        return b"".join(capture.chunks if capture.is_plain else [_CLASSES_MARK, *capture.chunks])
     sizes = capture.sizes
     table = wire.pack_numbers([len(sizes), *sizes])
     return b"".join([_TABLE_MARK, table, *capture.chunks, *capture.blobs, *capture.segments])  # type: ignore[list-item]
@@ -27,7 +29,7 @@ def join(capture: Capture) -> bytes:
 def split(data: bytes) -> list[memoryview]:
     view = memoryview(data)
     if not data.startswith(_TABLE_MARK):
-        return [view]
+        return [view[1:] if data.startswith(_CLASSES_MARK) else view]
     (count,) = wire.parse_numbers(view[1:9])
     start = 9 + 8 * count
     bounds = itertools.accumulate(wire.parse_numbers(view[9:start]), initial=start)

@@ -19,7 +19,7 @@ from asyncobj._protocol.link_frames import LinkFrame
 
 Frames = list[Frame | LinkFrame]
 
-_READ_BYTES = 2**16
+_READ_BYTES = 2**14
 _FREE_BYTES = 2**18  # The reader frees this much at a time.
 
 
@@ -49,16 +49,15 @@ class LogReader:
         """Return some of the whole frames at `offset`, and where they end. Any thread may ask."""
         if parsed := self._parsed.get(offset):
             return parsed
-        nbytes = _READ_BYTES
-        while data := os.pread(self.file.descriptor, nbytes, offset):
+        if not (data := os.pread(self.file.descriptor, _READ_BYTES, offset)):
+            return [], offset
+        frames, used = wire.parse(data, self._group_size)
+        if not frames and len(data) == _READ_BYTES:
+            data = os.pread(self.file.descriptor, wire.frame_size(data), offset)
             frames, used = wire.parse(data, self._group_size)
-            if frames:
-                parsed = self._parsed[offset] = frames, offset + used
-                return parsed
-            if len(data) < nbytes:
-                break
-            nbytes *= 8
-        return [], offset
+        if frames:
+            self._parsed[offset] = frames, offset + used
+        return frames, offset + used
 
     def take(self) -> Frames:
         """Return the frames that the engine has yet to get. This is for the I/O thread."""

@@ -18,11 +18,14 @@ from asyncobj._host.polling import Polling
 from asyncobj._protocol import wire
 from asyncobj._protocol.engine import Engine
 from asyncobj._protocol.lookahead import CannotTell, Lookahead
+from asyncobj._protocol.outbox import MAX_WINDOW
 from asyncobj._protocol.requests import Contribution, Send
 from asyncobj._runtime.io_thread import IoThread
 
 SPIN_PER_RANK = 0.001  # Ranks that share a core each need their turn on it.
-_LONG_SPIN = 0.0005  # Sleeping would have been better than a spin that took this much of a core.
+_MAX_AHEAD = MAX_WINDOW // 4  # Past this many bytes, the engine is due to return credit.
+# A spin is long if it uses this much of a core, beyond the time to copy what it has waited for.
+_LONG_SPIN, _COPY_PER_BYTE = 0.0005, 4e-9
 # How many waits do not spin, by the number of long spins less the short ones since.
 _SKIPS = (0, 0, 0, 4, 16, 64)
 
@@ -110,7 +113,8 @@ class Submissions:
             system.yield_processor()
             yield
             contents = self.look(call)
-        if time.thread_time() - began > _LONG_SPIN:
+        nbytes = sum(map(len, contents.values())) if contents else 0
+        if time.thread_time() - began > _LONG_SPIN + nbytes * _COPY_PER_BYTE:
             self._long_spins = min(self._long_spins + 1, len(_SKIPS) - 1)
             self._skips_left = _SKIPS[self._long_spins]
         else:
@@ -127,6 +131,8 @@ class Submissions:
             for peer in lookahead.sources(call.request):
                 reader = self.logs[peer][0]
                 frames, offsets[peer] = reader.read(offsets.get(peer, reader.offset))
+                if offsets[peer] - reader.offset > _MAX_AHEAD:
+                    self._polling.wake()
                 for frame in frames:
                     lookahead.receive(peer, frame)
             contents = lookahead.result(call.request)

@@ -85,6 +85,11 @@ def parse(data: bytes | memoryview, group_size: int) -> tuple[list[Frame | LinkF
     return frames, used
 
 
+def frame_size(data: bytes) -> int:
+    """Return the size of the frame whose header `parse` has accepted at the start of `data`."""
+    return int(HEADER_SIZE + _HEADER.unpack_from(data)[3])
+
+
 def check_version(version: int) -> None:
     if version != VERSION:
         raise WireError(

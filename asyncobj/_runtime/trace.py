@@ -16,7 +16,6 @@ from asyncobj._compat import torch_private
 from asyncobj._runtime.process import logger
 
 PHASES = ("capture", "sizes", "payload", "unpickle")
-NO_SPAN = contextlib.nullcontext()
 
 
 def is_wanted() -> bool:
@@ -36,7 +35,7 @@ class Trace:
 
     def span(self, phase: str) -> contextlib.AbstractContextManager[object]:
         if not torch_private.is_profiling():
-            return NO_SPAN
+            return contextlib.nullcontext()
         return torch.profiler.record_function(f"asyncobj::{self._operation}::{phase}")
 
     def enter(self, phase: str) -> None:

@@ -34,8 +34,9 @@ class Subchannel:
         self, name: str, action: Action, builder: Builder = NOTHING, timeout: float | None = None
     ) -> Call:
         """Return a call that has yet to be submitted."""
+        site, caller = self.opening.request.site, self.opening.caller
         return Call(
-            self.session, self._options, name, action, builder, timeout, False, self.opening
+            self.session, self._options, name, action, builder, timeout, False, site, caller
         )
 
     def start(
