@@ -90,26 +90,28 @@ def forms(bench):
 def idle(bench):
     """The share of a core that a receiver uses when a message comes every so often."""
     channel, count = _channel(bench), 1000
-    receives = {
-        "blocking": lambda: asyncobj.recv_object_list([None], 1, channel),
-        "waited": lambda: channel.recv(1).wait(),
+
+    def share(pause, send, receive):
+        dist.barrier(bench.control)
+        began, used = time.perf_counter(), time.process_time()
+        for number in range(count):
+            if bench.rank:
+                time.sleep(pause)
+                send([number])
+            else:
+                receive([None])
+        used = 0 if bench.rank else time.process_time() - used
+        return bench.slowest(used / (time.perf_counter() - began))
+
+    sides = {
+        "torch": (partial(dist.send_object_list, dst=0), partial(dist.recv_object_list, src=1)),
+        "asyncobj": (
+            partial(asyncobj.send_object_list, dst=0, group=channel),
+            partial(asyncobj.recv_object_list, src=1, group=channel),
+        ),
     }
     for pause in (0.001, 0.005):
-        for form, receive in receives.items():
-            channel.barrier().wait()
-            began, used = time.perf_counter(), time.process_time()
-            for number in range(count):
-                if bench.rank:
-                    time.sleep(pause)
-                    asyncobj.send_object_list([number], 0, channel)
-                else:
-                    receive()
-            share = (time.process_time() - used) / (time.perf_counter() - began)
-            yield (
-                f"{form}, {pause * 1e3:g} ms",
-                "x",
-                {"asyncobj": bench.slowest(share * (not bench.rank))},
-            )
+        yield f"every {pause * 1e3:g} ms", "x", {s: share(pause, *c) for s, c in sides.items()}
 
 
 def objects(bench):
