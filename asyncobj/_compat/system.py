@@ -11,6 +11,7 @@ import mmap
 import os
 import socket
 import sys
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -96,8 +97,8 @@ def receive_local(sock: socket.socket, into: memoryview) -> tuple[int, list[int 
 
 
 def yield_processor() -> None:
-    """Let another process run, in a short wait for shared memory. Only Linux shares any."""
-    os.sched_yield()
+    """Let another process run, in a short wait. Windows yields by a sleep of no length."""
+    os.sched_yield() if hasattr(os, "sched_yield") else time.sleep(0)
 
 
 def create_memory_file() -> int:
