@@ -98,6 +98,8 @@ class Call(Promise):
             else:
                 contribution = self._pickle(objects)
         except Exception as error:
+            if self.is_withdrawable:  # It has no objects, so a signal handler has raised this.
+                raise
             # This call fails now, and the failure travels as data so that the others' calls fail.
             contribution = Failure(self.session.rank, describe(error))
             self._end(Outcome(failed=Failed(detach(error))))
