@@ -63,7 +63,7 @@ class Unpickling(Promise):
             if self._running.setdefault("runner", runner) is runner and not self._decided:
                 self.settle(self._load(may_import))
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and workers.is_main_thread():
+            if workers.is_main_thread() and (self._decided or isinstance(error, KeyboardInterrupt)):
                 self._recover()
                 raise  # This has interrupted a waiter, and is not the outcome.
             self.fail(detach(error))

@@ -20,6 +20,7 @@ from asyncobj._protocol.engine import Engine
 from asyncobj._protocol.lookahead import CannotTell, Lookahead
 from asyncobj._protocol.outbox import MAX_WINDOW
 from asyncobj._protocol.requests import Contribution, Send
+from asyncobj._runtime import call_site
 from asyncobj._runtime.io_thread import IoThread
 
 SPIN_PER_RANK = 0.001  # Ranks that share a core each need their turn on it.
@@ -64,8 +65,9 @@ class Submissions:
         try:
             if progress := self._follow(call):
                 self._progress[progress.epoch] = progress
-        except _CANNOT_TELL:
-            pass
+        except _CANNOT_TELL as error:
+            if not call_site.is_own(error):
+                raise
         if contribution is None or not call.is_written:
             return self._polling.stop()
         if type(call.request.action) is Send:
@@ -136,7 +138,9 @@ class Submissions:
                 for frame in frames:
                     lookahead.receive(peer, frame)
             contents = lookahead.result(call.request)
-        except _CANNOT_TELL:
+        except _CANNOT_TELL as error:
+            if not call_site.is_own(error):
+                raise
             if self._io.epoch is epoch:
                 raise CannotTell from None
             return None

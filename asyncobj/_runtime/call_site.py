@@ -2,13 +2,15 @@
 
 import os
 import sys
+import traceback
 import warnings
 from types import FrameType
 
 import torch
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_USER_CODE = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    _PACKAGE,
     os.path.join(os.path.dirname(torch.__file__), "_dynamo"),
     os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
 )
@@ -31,6 +33,12 @@ def warn(message: str) -> None:
     file, line = find()
     registry = _warned.setdefault(file, {})
     warnings.warn_explicit(message, UserWarning, file, line, registry=registry)  # type: ignore[arg-type]
+
+
+def is_own(error: BaseException) -> bool:
+    """Return whether the library's code raised this, and not a signal handler in its midst."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return all(frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)
 
 
 def is_importing(thread_id: int) -> bool:
