@@ -168,7 +168,8 @@ def _awaited(sessions: set[Session], is_awaited: Callable[[Call], bool]) -> str 
     for session in sessions:
         # An exit callback submits its call before it is removed, so check the callbacks first.
         has_exit_callbacks = bool(session.exit_callbacks)
-        calls = [call for call in list(session.transport.pending.values()) if is_awaited(call)]
+        calls = list(session.transport.pending.values())
+        calls = [call for call in calls if is_awaited(call) and not call.needs_this_thread()]
         if not session.is_closed and (calls or has_exit_callbacks):
             return calls[0].status() if calls else "a share or a map"
     return None

@@ -125,6 +125,11 @@ class Call(Promise):
         whom = f" ({name_ranks(ranks)})" if ranks else ""
         return f"{self.request}, waiting for {self.phase}{whom}"
 
+    def needs_this_thread(self) -> bool:
+        """Return whether only unpickling remains, and a signal handler holds up its thread."""
+        is_left = self._is_released and self._unpickles_on_waiter
+        return is_left and self._thread == threading.get_ident() and self.is_blocking
+
     def enter(self, phase: str) -> None:
         self.phase = phase
         if self.trace:
@@ -279,7 +284,7 @@ class Call(Promise):
             if received is None:
                 yield
             else:
-                self._has_waiter = True
+                self._waiter = threading.get_ident()
                 self.deliver(received)
                 self.poll()
                 self._stop_waiting()

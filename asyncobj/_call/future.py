@@ -50,7 +50,7 @@ class Future(torch.futures.Future[T]):
             False
         """
         if is_done := self._promise.poll() is not None:
-            self._promise.is_read = True
+            self._promise.readers.add(None)
         return is_done
 
     def wait(self, timeout: Timeout = None) -> T:
@@ -70,8 +70,10 @@ class Future(torch.futures.Future[T]):
             >>> Channel().broadcast(7).wait(timeout=10)
             7
         """
-        give_back = partial(self._give_back_if_dropped, self._promise.is_read)
-        return hand_over([self._promise], partial(self._wait, timeout), give_back)
+        # Only a first read needs a token, by which an interrupted wait takes it back.
+        reader = None if self._promise.readers else object()
+        give_back = partial(self._give_back_if_dropped, reader)
+        return hand_over([self._promise], partial(self._wait, timeout, reader), give_back)
 
     def value(self) -> T:
         """Read a future that is done.
@@ -208,17 +210,17 @@ class Future(torch.futures.Future[T]):
         promise.publish()
 
     @torch_private.eager
-    def _wait(self, timeout: Timeout, offered: list[Promise]) -> T:
+    def _wait(self, timeout: Timeout, reader: object, offered: list[Promise]) -> T:
         limit = seconds(timeout)
         if not self._promise.wait(math.inf if limit is None else limit):
             offered.clear()
             raise TimeoutError(f"still waiting after {limit:g} s: {self!r}")
-        return self._promise.read()  # type: ignore[return-value]
+        return self._promise.read(reader)  # type: ignore[return-value]
 
-    def _give_back_if_dropped(self, was_read: bool, promise: Promise) -> None:
+    def _give_back_if_dropped(self, reader: object, promise: Promise) -> None:
         """After Ctrl-C the user may read this future again, or else drop it and receive anew."""
-        if promise.is_withdrawable and not was_read:
-            promise.is_read = False
+        if promise.is_withdrawable and reader:
+            promise.readers.discard(reader)
             weakref.finalize(self, _give_back_unless_read, promise).atexit = False
             if promise.publisher:  # From now on the promise must not keep this future alive.
                 promise.publisher = partial(_publish_if_alive, weakref.ref(self))
@@ -262,14 +264,14 @@ def finished(value: T) -> Future[T]:
 
 def _read_for_torch(promise: Promise, value: object) -> None:
     assert promise.outcome
-    promise.is_read = True
+    promise.readers.add(None)
     if failed := promise.outcome.failed:
         failed.raise_copy()
     promise.read()
 
 
 def _give_back_unless_read(promise: Promise) -> None:
-    if not promise.is_read:
+    if not promise.readers:
         promise.give_back()
 
 

@@ -38,15 +38,15 @@ class Promise:
     trace: Trace | None = None
     # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
     publisher: Callable[[Outcome], None] | None = None
-    is_read = False
     is_withdrawable = False
     _decided: Outcome | None = None
-    _has_waiter = False  # Whether a thread is inside `wait`, and will publish.
+    _waiter: int | None = None  # A thread that is inside `wait`, and will publish.
 
     def __init__(self, origin: object = None) -> None:
         """If there is an `origin`, a failure that nobody reads is logged under that name."""
         self._origin = origin
         self._pid = process.pid
+        self.readers: set[object] = set()  # It is empty until the program has had the outcome.
         self._listeners: list[Callback] = []
         self._sleepers: list[queue.SimpleQueue[None]] = []  # One for each thread in `wait`.
         self._awaits: list[Callback] = []  # One for each await in progress, to wake it.
@@ -65,7 +65,8 @@ class Promise:
             self.trace.end(decided.failed.copy if decided.failed else None)
         self.outcome = decided
         self._wake()
-        if self.publisher and not self._has_waiter:
+        # A waiter that did not settle this itself may be held up by a signal handler.
+        if self.publisher and self._waiter != threading.get_ident():
             workers.submit(self.publish)
         if self._listeners:
             self._notify()
@@ -101,11 +102,11 @@ class Promise:
         """Return the outcome, on behalf of a reader."""
         return self.outcome
 
-    def read(self) -> object:
+    def read(self, reader: object = None) -> object:
         """Return the value or raise the error of a promise that is done."""
         assert self.outcome
         value, failed, readiness, _ = self.outcome
-        self.is_read = True
+        self.readers.add(reader)
         if failed:
             raise failed.take()
         if readiness:
@@ -115,7 +116,7 @@ class Promise:
     def wait(self, limit: float = math.inf) -> bool:
         """Block until there is an outcome or `limit` has passed. Return whether there is one."""
         try:
-            self._has_waiter = True
+            self._waiter = threading.get_ident()
             if not self.poll():
                 self._block(time.monotonic() + limit)
             self._stop_waiting()
@@ -204,7 +205,7 @@ class Promise:
             raise RuntimeError("the interpreter is shutting down, so this call can no longer end")
         if io_thread.is_io_thread():
             raise RuntimeError("a finalizer that runs on asyncobj's own thread cannot wait for it")
-        self._has_waiter = True
+        self._waiter = threading.get_ident()
         wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._sleepers.append(wakeups)
@@ -217,7 +218,7 @@ class Promise:
             _discard(self._sleepers, wakeups)
 
     def _stop_waiting(self) -> None:
-        self._has_waiter = False
+        self._waiter = None
         self.publish()
 
     def _recover(self) -> None:
