@@ -169,7 +169,7 @@ class Call(Promise):
             self.give_back()
 
     def give_back(self) -> None:
-        if self.is_withdrawable and not self.is_given_back:
+        if self.is_withdrawable and not self.is_given_back and not self.is_inherited():
             self.is_given_back = True
             self.ignore()
             decided = self._decide(self._withdrawn())

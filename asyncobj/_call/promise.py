@@ -54,6 +54,10 @@ class Promise:
     def status(self) -> str:
         return "pending"
 
+    def is_inherited(self) -> bool:
+        """Return whether this is a forked child's copy of its parent's promise."""
+        return self._pid != process.pid
+
     def settle(self, outcome: Outcome) -> bool:
         """Set the outcome, unless there is one. Return whether this did."""
         decided = self._decide(outcome)
@@ -132,6 +136,7 @@ class Promise:
         """Do as `wait` does, in a task. If that ends with no outcome, the promise is withdrawn."""
         if self.poll():
             return True
+        self._refuse_if_inherited()
         loop, give_up_at = asyncio.get_running_loop(), time.monotonic() + limit
         sleep: asyncio.Future[None] | None = None
 
@@ -190,9 +195,12 @@ class Promise:
     def _work(self) -> None:
         """Do whatever has been left to a waiting thread."""
 
-    def _block(self, give_up_at: float) -> None:
-        if self._pid != process.pid:
+    def _refuse_if_inherited(self) -> None:
+        if self.is_inherited():
             raise RuntimeError("this future belongs to the process that this one was forked from")
+
+    def _block(self, give_up_at: float) -> None:
+        self._refuse_if_inherited()
         if self.trace:
             self.trace.draw()
         for _ in self._spin(give_up_at):

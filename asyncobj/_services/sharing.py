@@ -117,5 +117,5 @@ def _leave(opening: Call, intent: Intent = Intent.LEAVE) -> None:
 
 
 def _request(channel: Subchannel, action: IndexRequest) -> None:
-    if not channel.session.is_closed:
+    if not channel.session.is_closed and not channel.opening.is_inherited():
         channel.notify(f"{channel.opening.request.name}.next", action, {}, math.inf)

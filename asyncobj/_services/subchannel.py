@@ -34,6 +34,8 @@ class Subchannel:
         self, name: str, action: Action, builder: Builder = NOTHING, timeout: float | None = None
     ) -> Call:
         """Return a call that has yet to be submitted."""
+        if self.opening.is_inherited():
+            raise RuntimeError(f"a forked child cannot use its parent's {self.opening.request}")
         site, caller = self.opening.request.site, self.opening.caller
         return Call(
             self.session, self._options, name, action, builder, timeout, False, site, caller

@@ -175,6 +175,35 @@ def test_forked_dataloader_workers_while_calls_are_pending(rank, size):
     assert numbers.future.wait() == "still works"
 
 
+@on_ranks(2, fresh=True, machines="0")
+def test_a_forked_child_sends_nothing_through_its_parents_collector_or_share(rank, size):
+    channel = Channel(timeout=20)
+    collector, shares = channel.collector(), [channel.share(range(4))]
+    channel.barrier().wait()
+    received = channel.recv(1 - rank)
+
+    async def receive():
+        await received
+
+    def child():
+        for use in (lambda: collector.put("the child's"), collector.close, shares[0].__next__):
+            with pytest.raises(RuntimeError, match="fork"):
+                use()
+        with pytest.raises(RuntimeError, match="fork"):
+            asyncio.run(receive())
+        shares.clear()
+        gc.collect()
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(20)
+    assert process.exitcode == 0
+    channel.barrier().wait()
+    channel.send("the parent's", 1 - rank)
+    collector.close().wait()
+    assert received.wait() == "the parent's" and list(collector) == []
+    assert sorted(channel.all_reduce([index for index, _ in shares[0]]).wait()) == [0, 1, 2, 3]
+
+
 @on_ranks(2, fresh=True)
 def test_a_forked_child_does_not_hide_its_parents_death(rank, size):
     Channel().barrier().wait()
