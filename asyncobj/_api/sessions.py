@@ -13,7 +13,6 @@ from asyncobj._api import checks
 from asyncobj._call.call import Call
 from asyncobj._call.session import Session
 from asyncobj._compat import torch_private
-from asyncobj._errors import ClosedError
 from asyncobj._group.transport import group_transport
 from asyncobj._host.connect import addresses, jobs
 from asyncobj._host.transport import HostTransport
@@ -181,8 +180,7 @@ def _forget(session: Session, store_lives_on: bool) -> None:
     shared(_Registry).forget(session)
     shared(_Registry).retired.discard(session)
     for call in list(session.transport.pending.values()):
-        text = f"{call.request} was unfinished when its group closed; wait for it first"
-        call.deliver(ClosedError(text))
+        call.deliver(call.closed_error())
 
 
 def _at_exit(has_failed: bool) -> None:

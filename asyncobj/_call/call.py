@@ -46,7 +46,7 @@ class Call(Promise):
     phase = "sizes"
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
     is_given_back = False
-    # The transport writes these four, and nothing else here.
+    # These four are the transport's notes. It changes the rest only through methods.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
     is_written = False  # Whether its caller has sent its first frames.
     is_delivered_early = False  # Whether a waiter has delivered its result.
@@ -164,9 +164,16 @@ class Call(Promise):
             self.settle(self._offered)
         return self.outcome
 
-    def withdraw(self) -> None:
-        if self.is_withdrawable and self._decide(withdrawn := self._withdrawn()) is withdrawn:
-            self.give_back()
+    def withdraw(self, error: Exception | None = None) -> None:
+        """Unless the receive has ended, fail it and keep its message for the next one."""
+        if self.is_withdrawable:
+            withdrawn = Outcome(failed=Failed(error)) if error else self._withdrawn()
+            if self._decide(withdrawn) is withdrawn:
+                self.give_back()
+
+    def closed_error(self) -> ClosedError:
+        text = f"{self.request} was unfinished when its group closed; wait for it first"
+        return ClosedError(text)
 
     def give_back(self) -> None:
         if self.is_withdrawable and not self.is_given_back and not self.is_inherited():
@@ -271,7 +278,7 @@ class Call(Promise):
     def _end(self, outcome: Outcome) -> None:
         offered = self.__dict__.setdefault("_offered", outcome)
         if self._unpickling and not self.is_withdrawable:
-            self._unpickling = None  # A future that is kept must hold only its result.
+            self._unpickling = None  # A receive keeps this, in case it is given back.
         if self._is_released:
             self.session.transport.pending.pop(self.request, None)
         if self.is_withdrawable and self._awaits:

@@ -93,8 +93,7 @@ class _GroupTransport(Transport):
 
     def begin_closing(self, linger: float, exits: bool) -> None:
         for call in list(self.pending.values()):
-            if isinstance(call.request.action, Receive) and not call.outcome:
-                self.withdraw(call)
+            call.withdraw(call.closed_error())
 
     def _device_for(self, call: Call, capture: Capture) -> torch.device:
         return devices.CPU

@@ -144,3 +144,21 @@ def test_blocking_and_asynchronous_messages_keep_one_order(rank, size):
             future = asyncobj.recv_object_list(out, src if number % 7 else None, async_op=is_async)
             assert (future.wait() if is_async else future) == src and out == message
     post(f"done {rank}"), until(f"done {1 - rank}")
+
+
+@on_ranks(2, fresh=True)
+def test_a_message_that_is_being_unpickled_at_close_comes_once(rank, size):
+    channel = Channel(transport="group", timeout=20)
+    if rank == 1:
+        sent = [channel.send(Slow(0, seconds=1), 0), channel.send(Slow(1), 0)]
+        torch.futures.wait_all(sent)
+        return until("received")
+    first, numbers = channel.recv(1), []
+    eventually(lambda: Slow.loads)
+    asyncobj.close(timeout=0)
+    with contextlib.suppress(ClosedError):
+        numbers.append(first.wait().number)
+    while len(numbers) < 2:
+        numbers.append(channel.recv(1).wait().number)
+    post("received")
+    assert numbers == [0, 1]
