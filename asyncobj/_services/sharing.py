@@ -76,12 +76,15 @@ class Share(Generic[T]):
         if index == NO_INDEX:
             offered.clear()
             raise stop
-        _request(self._channel, IndexRequest(Intent.KEEP, index))
+        # Other ranks may end once the index is kept, so reading the item must come first.
         try:
-            return index, self._items[index]
+            item = self._items[index]
         except Exception:
             offered.clear()  # The error stands for the item, which must not come again.
+            _request(self._channel, IndexRequest(Intent.KEEP, index))
             raise
+        _request(self._channel, IndexRequest(Intent.KEEP, index))
+        return index, item
 
     def _give_back(self, call: Call) -> None:
         call.give_back()

@@ -105,6 +105,30 @@ def test_iterating_a_share(rank, size, goes_on):
         assert_in_step(channel, number)
 
 
+class InterruptedWhileLoading:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        post("loading")
+        until("all others taken")
+        raise KeyboardInterrupt
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_loading_a_shares_item(rank, size):
+    if rank == 1:
+        with pytest.raises(KeyboardInterrupt):
+            next(Channel(timeout=20).share(InterruptedWhileLoading()))
+        return until("ended")
+    shared = Channel(timeout=20).share(range(6))
+    until("loading")
+    mine = [next(shared)[0] for _ in range(5)]
+    post("all others taken")
+    assert sorted(mine + [index for index, _ in shared]) == list(range(6))
+    post("ended")
+
+
 @on_ranks(2, fresh=True, machines="0")
 def test_opening_a_share(rank, size):
     channel = Channel(timeout=20)
