@@ -4,6 +4,7 @@ A rank ends its stream with an empty message. The root keeps one receive posted,
 the open ranks comes first, and posts the next once that is unpickled. That keeps each rank's order.
 """
 
+import contextlib
 import math
 from collections import deque
 from functools import partial
@@ -36,6 +37,10 @@ def abort(opening: Call, error: BaseException) -> Call:
     return end(channel)
 
 
+class _NoItem(Exception):
+    """None has come yet, or another thread has taken it."""
+
+
 class Reader:
     """The root's end of the streams. On other ranks it is empty.
 
@@ -58,35 +63,41 @@ class Reader:
         on_io_thread(self._post_receive)
 
     def next(self) -> object:
-        while (change := self._awaited()) and change.wait(self._channel.timeout):
-            pass
-        return hand_over([], partial(self._take, StopIteration), self._arrived.appendleft)
+        while True:
+            change = self._change
+            try:
+                return hand_over([], partial(self._take, StopIteration), self._arrived.appendleft)
+            except _NoItem:
+                if not change.wait(self._channel.timeout):
+                    raise self._deadline_error() from None
 
     async def next_async(self) -> object:
-        while (change := self._awaited()) and await done_within(change, self._channel.timeout):
-            pass
-        return hand_over([], partial(self._take, StopAsyncIteration), self._arrived.appendleft)
-
-    def _awaited(self) -> Promise | None:
-        """Return what to wait for, or None if `_take` has its answer."""
-        change = self._change
-        if self._arrived or not self._open:
-            return None
-        if not self._reads_ahead:
-            on_io_thread(self._on_asked)
-        return change
+        take = partial(self._take, StopAsyncIteration)
+        while True:
+            change = self._change
+            try:
+                return hand_over([], take, self._arrived.appendleft)
+            except _NoItem:
+                if not await done_within(change, self._channel.timeout):
+                    raise self._deadline_error() from None
 
     def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
-        late = self._open
-        if self._arrived:
+        is_open = bool(self._open)  # The last item is appended before the last stream ends.
+        with contextlib.suppress(IndexError):
             offered += map(deque.popleft, [self._arrived])  # Ctrl-C cannot come within this step.
+        if offered:
             return offered[0].read()
-        if not late:
+        if not is_open:
             raise stop
-        raise DeadlineError(
+        if not self._reads_ahead:
+            on_io_thread(self._on_asked)
+        raise _NoItem
+
+    def _deadline_error(self) -> DeadlineError:
+        return DeadlineError(
             f"{self._channel.opening.request} had no item for {self._channel.timeout:g} s, and "
-            f"{name_ranks(late)} {self._unfinished}",
-            ranks=late,
+            f"{name_ranks(self._open)} {self._unfinished}",
+            ranks=self._open,
         )
 
     # The rest runs on the I/O thread.

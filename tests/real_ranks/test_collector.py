@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -181,3 +182,15 @@ def test_a_collector_does_not_keep_its_group_alive(rank, size):
     dist.destroy_process_group(group)
     group = weakref.ref(group)
     assert group() is None
+
+
+@pytest.mark.parametrize("max_buffered", [None, 2**20])
+@on_ranks(2)
+def test_threads_may_share_the_iteration(rank, size, max_buffered):
+    collector = Channel(timeout=20).collector(max_buffered=max_buffered)
+    for item in range(1000 * rank):
+        collector.put(item).wait()
+    collector.close().wait()
+    with ThreadPoolExecutor(3) as pool:
+        items = [item for taken in pool.map(list, [collector] * 3) for _, item in taken]
+    assert sorted(items) == list(range(1000 * (rank == 0)))
