@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from asyncobj._call.call import Call
+from asyncobj._call.loading import Contents
 from asyncobj._compat import system
 from asyncobj._host.log import LogReader, LogWriter
 from asyncobj._host.polling import Polling
@@ -30,7 +31,6 @@ _LONG_SPIN, _COPY_PER_BYTE = 0.0005, 4e-9
 # How many waits do not spin, by the number of long spins less the short ones since.
 _SKIPS = (0, 0, 0, 4, 16, 64)
 
-Contents = Mapping[int, bytes]
 Submission = tuple[Call, Contribution | None]  # With None, the call is being withdrawn.
 
 # The others come from reading an engine while it changes, or a log while it is being freed.
@@ -107,7 +107,8 @@ class Submissions:
 
     def _spin(self, call: Call, give_up_at: float) -> Generator[None, None, Contents | None]:
         began, contents = time.thread_time(), None
-        give_up_at = min(time.monotonic() + self._spin_time, give_up_at)
+        deadline = call.request.started + call.request.timeout
+        give_up_at = min(time.monotonic() + self._spin_time, give_up_at, deadline)
         while contents is None and call.phase == "sizes" and not call.outcome:
             self._polling.last_look = now = time.monotonic()
             if now > give_up_at:
