@@ -59,7 +59,7 @@ class Inbox:
         while not self._events.empty() and self._serving.acquire(blocking=False):
             while self._waiting or not self._events.empty():
                 with contextlib.suppress(queue.Empty):
-                    self._events.get(timeout=self._seconds_to_deadline())()
+                    workers.run_logged(self._events.get(timeout=self._seconds_to_deadline()))
                 if self._events.empty():
                     self._expire()
             self._deadlines.clear()

@@ -17,12 +17,12 @@ POLL_EVERY = 0.01
 
 
 class Polling:
-    def __init__(self, io: IoThread, progress: Callable[[], None]) -> None:
-        """`progress` takes the submitted calls and reads the logs. It must call `update` first."""
+    def __init__(self, io: IoThread, do_work: Callable[[], None]) -> None:
+        """`do_work` takes the submitted calls and reads the logs. It must call `update` first."""
         self.is_on = False
         self.last_look = -math.inf  # Waiters write this.
         self._io = io
-        self._progress = progress
+        self._do_work = do_work
         self._wakeup: Wakeup | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -31,7 +31,7 @@ class Polling:
 
     def wake(self) -> None:
         """Make the I/O thread come now. Any thread may call this and `stop`."""
-        self._io.post(self._progress)
+        self._io.post(self._do_work)
 
     def stop(self) -> None:
         self.last_look = -math.inf
@@ -49,7 +49,7 @@ class Polling:
         if self._timer:
             self._timer.cancel()
         if self.is_on:
-            self._timer = self._io.loop.call_later(POLL_EVERY, self._io.run, self._progress)
+            self._timer = self._io.loop.call_later(POLL_EVERY, self._io.run, self._do_work)
         if self.is_on != was_on:
             self._watch_wakeup()
 
@@ -67,4 +67,4 @@ class Polling:
 
     def _on_wakeup(self) -> None:
         self.wakeup().clear()
-        self._progress()
+        self._do_work()

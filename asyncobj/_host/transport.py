@@ -57,7 +57,7 @@ class HostTransport(Transport):
         self._connector = Connector(group, on_decided) if group and self.size > 1 else None
         self._closed = threading.Event()
         self._close_by = 0.0
-        self.polling = Polling(self._io, self._progress)
+        self.polling = Polling(self._io, self._do_work)
         self.submissions = Submissions(self._io, self.size, self.polling)
         self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
         # The rest belongs to the I/O thread.
@@ -160,16 +160,15 @@ class HostTransport(Transport):
         """A collective or a send that the engine has yet to start still goes out, in its turn."""
         for call in list(self.pending.values()):
             failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
-            if call.is_withdrawable and not call.is_started and not call.outcome:
-                self.withdraw(call)
+            call.withdraw(failure)
             call.deliver(failure, is_held=not (call.is_started or call.is_withdrawable))
 
-    def _progress(self) -> None:
+    def _do_work(self) -> None:
         try:
             if not self._is_open and not self._is_closing:
                 self._open()
         except OSError as error:  # The process is out of descriptors, which may pass.
-            self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._progress)
+            self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._do_work)
             return self.crash(error)
         self.polling.update()
         self.start_submitted()
@@ -179,7 +178,10 @@ class HostTransport(Transport):
 
     def start_submitted(self) -> None:
         for call, contribution in self.submissions.take():
-            self._withdraw(call) if contribution is None else self._start(call, contribution)
+            try:
+                self._withdraw(call) if contribution is None else self._start(call, contribution)
+            except Exception as error:  # The later calls must take their turns all the same.
+                self._io.report(error)
 
     def _read_logs(self) -> None:
         for peer in [peer for peer in self._peers.values() if peer.reader]:

@@ -65,9 +65,12 @@ class IoThread:
                 del self.unflushed[flush]
                 flush()
         except Exception as error:
-            logger.exception("an internal error on the I/O thread")
-            self._crash(error)
+            self.report(error)
         self.epoch = object()
+
+    def report(self, error: Exception) -> None:
+        logger.error("an internal error on the I/O thread", exc_info=error)
+        self._crash(error)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self.loop.create_task(coroutine)
