@@ -1,6 +1,8 @@
 """patch_torch."""
 
+import functools
 import importlib.metadata
+import pickle
 import sys
 import types
 
@@ -36,6 +38,54 @@ def test_every_way_to_the_six_calls_is_covered_and_then_restored(monkeypatch):
             assert function.__module__.startswith("asyncobj") and function.__name__ == name
     assert all(getattr(m, name) is ORIGINALS[name] for m in modules for name in NAMES)
     assert early.renamed is late.renamed is ORIGINALS["gather_object"]
+
+
+def with_wraps(function, seen):
+    @functools.wraps(function)
+    def traced(*args, **kwargs):
+        seen.append(1)
+        return function(*args, **kwargs)
+
+    return traced
+
+
+def without_wraps(function, seen):
+    return lambda *args, **kwargs: seen.append(1) or function(*args, **kwargs)
+
+
+def twice(function, seen):
+    return with_wraps(without_wraps(function, []), seen)
+
+
+def opaque(function, seen):
+    return functools.partial(function)
+
+
+@pytest.mark.parametrize("wrap", [with_wraps, without_wraps, twice, opaque])
+@pytest.mark.parametrize("where", ["distributed", "c10d", "both"])
+def test_a_call_that_a_tracer_has_wrapped_is_patched_too(monkeypatch, wrap, where):
+    early, seen, stock = types.ModuleType("early"), [], ORIGINALS["all_gather_object"]
+    monkeypatch.setitem(sys.modules, "early", early)
+    early.all_gather_object, early.own = stock, with_wraps(stock, [])
+    wrapper, homes = wrap(stock, seen), {"distributed": dist, "c10d": dist.distributed_c10d}
+    for home in homes.values() if where == "both" else [homes[where]]:
+        monkeypatch.setattr(home, "all_gather_object", wrapper)
+    modules = [early, *homes.values()]
+    before = [module.all_gather_object for module in modules]
+    with patch_torch(map_location="meta"):
+        # Torch's own call would fail, since there is no process group.
+        for call in [early.own, *(module.all_gather_object for module in modules)]:
+            assert gathered_device(call) == "meta"
+    assert len(seen) == (0 if wrap is opaque else 1 + (where == "both"))
+    assert [module.all_gather_object for module in modules] == before
+    with pytest.raises(ValueError, match="not been initialized"):
+        gathered_device(wrapper)
+
+
+def test_the_patched_calls_can_be_pickled():
+    with patch_torch():
+        for name in NAMES:
+            assert pickle.loads(pickle.dumps(getattr(dist, name))) is getattr(dist, name)
 
 
 def test_odd_entries_among_the_modules_are_left_alone(monkeypatch):
