@@ -1,44 +1,50 @@
 """torch.distributed's object collectives without the blocking."""
 
-import importlib.metadata as _metadata
-import typing as _typing
+from asyncobj._launch import IS_LAUNCHER as _IS_LAUNCHER
 
-from asyncobj import aio
-from asyncobj._api.channel import Channel, close
-from asyncobj._api.waiting import as_completed
-from asyncobj._call.future import Future
-from asyncobj._errors import (
-    AsyncObjError,
-    ClosedError,
-    DeadlineError,
-    MismatchError,
-    PeerLostError,
-    RemoteError,
-)
-from asyncobj._launch.patch import patch_torch
-from asyncobj._services.collector import Collector
+# The launcher's own process needs none of this, and must leave torch for the program to import.
+if not _IS_LAUNCHER:
+    import typing as _typing
 
-if _typing.TYPE_CHECKING:
-    from asyncobj._api.overloads import (
-        all_gather_coalesced,
-        all_gather_object,
-        all_gather_single,
-        broadcast_object_list,
-        gather_object,
-        recv_object_list,
-        scatter_object_list,
-        send_object_list,
+    # In a launched program this imports our modules, so none of them may be half loaded yet.
+    import torch as _torch  # noqa: F401
+
+    from asyncobj import aio
+    from asyncobj._api.channel import Channel, close
+    from asyncobj._api.waiting import as_completed
+    from asyncobj._call.future import Future
+    from asyncobj._errors import (
+        AsyncObjError,
+        ClosedError,
+        DeadlineError,
+        MismatchError,
+        PeerLostError,
+        RemoteError,
     )
-else:
-    from asyncobj._api.functions import (
-        all_gather_object,
-        broadcast_object_list,
-        gather_object,
-        recv_object_list,
-        scatter_object_list,
-        send_object_list,
-    )
-    from asyncobj._api.tensors import all_gather_coalesced, all_gather_single
+    from asyncobj._launch.patch import patch_torch
+    from asyncobj._services.collector import Collector
+
+    if _typing.TYPE_CHECKING:
+        from asyncobj._api.overloads import (
+            all_gather_coalesced,
+            all_gather_object,
+            all_gather_single,
+            broadcast_object_list,
+            gather_object,
+            recv_object_list,
+            scatter_object_list,
+            send_object_list,
+        )
+    else:
+        from asyncobj._api.functions import (
+            all_gather_object,
+            broadcast_object_list,
+            gather_object,
+            recv_object_list,
+            scatter_object_list,
+            send_object_list,
+        )
+        from asyncobj._api.tensors import all_gather_coalesced, all_gather_single
 
 __all__ = [
     "AsyncObjError",
@@ -68,5 +74,7 @@ __all__ = [
 def __getattr__(name: str) -> str:
     # Looking this up only on demand lets a source tree that is not installed be imported.
     if name == "__version__":
-        return _metadata.version("asyncobj")
+        import importlib.metadata
+
+        return importlib.metadata.version("asyncobj")
     raise AttributeError(f"module 'asyncobj' has no attribute {name!r}")

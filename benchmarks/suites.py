@@ -1,8 +1,11 @@
 """The measurements. Each suite runs on every rank and yields (case, unit, value by side)."""
 
 import asyncio
+import os
 import random
 import statistics
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -341,6 +344,16 @@ def sharing(bench):
     yield "handing out one item", "s", {"asyncobj": statistics.median(draw() for _ in range(5))}
 
 
+def startup(bench):
+    """A child that never imports torch, under the launcher; floor is the same child without it."""
+    launcher = [sys.executable, "-m", "asyncobj", "env", "-0"]
+    lines = subprocess.check_output(launcher, text=True).rstrip("\0").split("\0")
+    environments = {"asyncobj": dict(line.split("=", 1) for line in lines), "floor": os.environ}
+    child = [sys.executable, "-c", "pass"]
+    sides = {side: partial(subprocess.call, child, env=env) for side, env in environments.items()}
+    yield "python -c pass", "s", bench.race(sides, 0)
+
+
 def machines(bench):
     """Two equal machines, as network namespaces on a 1 Gbit/s cable (needs root)."""
     half = bench.size // 2
@@ -370,6 +383,7 @@ SUITES = {
     operations: (2,),
     overlap: (4,),
     sharing: (4,),
+    startup: (1,),
     machines: (8,),
     busy: (2,),
     copies: (8,),

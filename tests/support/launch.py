@@ -22,7 +22,13 @@ def environment(**extra):
 def torchrun(ranks, *args, cwd=ROOT, **env):
     """Return the output of a run that must succeed."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks), *map(str, args)]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", ranks, *args]
+    return run(*command, cwd=cwd, **env)
+
+
+def run(*command, cwd=ROOT, **env):
+    """Return the output of a command that must succeed."""
+    command = list(map(str, command))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=cwd, env=environment(**env), **pipes) as process:
         try:
@@ -33,10 +39,14 @@ def torchrun(ranks, *args, cwd=ROOT, **env):
     return output
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def run_program(name, folder, limit=25, module="tests.support.programs"):
     """Run one of a module's programs on two ranks. Return their exit codes and their output."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2, "FOLDER": folder}
     with open(folder / "output", "a") as log:
         command = [sys.executable, "-m", module, name]

@@ -2,12 +2,13 @@
 
 torchrun ... -m tests.support.unedited NAME FOLDER
 
+`lightning`, `fabric` and `spawn` start their own ranks when Python runs them directly.
+
 Each rank writes its result, and which library's code ran for each object call. A profile hook sees
 that on every thread, however the caller came by the function.
 """
 
 import json
-import os
 import sys
 import threading
 from pathlib import Path
@@ -102,9 +103,31 @@ def checkpoint(folder):
     return {name: tensor.tolist() for name, tensor in loaded.items()}
 
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[2])
-    report = {"result": globals()[sys.argv[1]](folder), "calls": calls}
-    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(report))
+def fabric(folder):
+    from lightning.fabric import Fabric
+
+    watch()
+    (launched := Fabric(accelerator="cpu", devices=2, strategy="ddp")).launch()
+    return launched.broadcast({"a": launched.global_rank + 1})
+
+
+def spawned(rank, folder):
+    watch()
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    dist.all_gather_object(out := [None] * 2, {"rank": rank})
+    report(out, folder)
+
+
+def report(result, folder):
+    text = json.dumps({"result": result, "calls": calls})
+    (folder / f"{dist.get_rank()}.json").write_text(text)
     dist.barrier()
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    if name == "spawn":
+        torch.multiprocessing.spawn(spawned, (folder,), nprocs=2)
+    else:
+        report(globals()[name](folder), folder)
