@@ -82,7 +82,7 @@ class Readiness(NamedTuple):
             with torch_private.without_dispatch_modes():
                 return self.order_reader()
         for device, event in self.events:
-            torch.accelerator.current_stream(device).wait_event(event)
+            _own_stream(device).wait_event(event)
         for tensor in self.tensors:
             tensor.record_stream(torch.accelerator.current_stream(tensor.device))
 
@@ -97,8 +97,17 @@ class Readiness(NamedTuple):
 
 def mark(devices: Iterable[torch.device], tensors: Sequence[torch.Tensor] = ()) -> Readiness:
     """Record an event after the work queued so far on this thread's stream of each device."""
-    streams = {device: torch.accelerator.current_stream(device) for device in devices}
-    return Readiness([(device, s.record_event()) for device, s in streams.items()], tensors)
+    return Readiness([(device, _own_stream(device).record_event()) for device in devices], tensors)
+
+
+def _own_stream(device: torch.device) -> torch.Stream:
+    """Return the current stream as the device's own class, such as `torch.cuda.Stream`.
+
+    A generic stream makes generic events. One of those opens a context on the current device of
+    any thread that records it, waits for it or frees it, which on a library thread is GPU 0.
+    """
+    module = torch.get_device_module(device)
+    return getattr(module, "current_stream", torch.accelerator.current_stream)(device)
 
 
 def mark_result(

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 
 import pytest
 import torch
@@ -88,6 +89,24 @@ def test_tensors_arrive_on_the_calling_threads_device_only(rank, size, backend, 
     with concurrent.futures.ThreadPoolExecutor() as thread:
         device, future = thread.submit(call).result()
     assert [tensor.device for tensor in future.wait()] == [device, device]
+    assert set(contexts()) <= {*before, device.index}
+
+
+@transports
+@on_ranks(2, fresh=True)
+def test_a_result_may_be_read_and_freed_on_a_thread_with_no_device(rank, size, backend, transport):
+    before, device = contexts(), use_device(backend)
+    futures = [Channel(transport=transport).all_gather(torch.ones(10**5, device=device))]
+    futures.append(futures[0].then(lambda done: sum(done.value())))
+
+    def read_and_free():
+        while futures:
+            futures.pop().wait()
+        asyncobj.close()
+        gc.collect()
+
+    with concurrent.futures.ThreadPoolExecutor() as thread:
+        thread.submit(read_and_free).result()
     assert set(contexts()) <= {*before, device.index}
 
 

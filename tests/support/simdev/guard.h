@@ -57,16 +57,27 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return old;
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete (Event*)event; }
+  // A generic event sets its own device and then the earlier one, which opens a context there.
+  static void switch_and_return(int device) {
+    if (device != device_now) open_context(-1);
+  }
+
+  void destroyEvent(void* event, c10::DeviceIndex device) const noexcept override {
+    if (event) switch_and_return(device);
+    delete (Event*)event;
+  }
 
   void record(void** event, const c10::Stream& s, c10::DeviceIndex, c10::EventFlag) const override {
     counts.events_recorded++;
+    switch_and_return(s.device_index());
     if (!*event) *event = new Event;
     *(Event*)*event = mark(queue_of(s));
   }
 
   void block(void* event, const c10::Stream& s) const override {
-    if (event) ((Event*)event)->block(queue_of(s));
+    if (!event) return;
+    switch_and_return(s.device_index());
+    ((Event*)event)->block(queue_of(s));
   }
 
   bool queryEvent(void* event) const override {

@@ -25,6 +25,14 @@ PYBIND11_MODULE(_simdev, module) {
                 bool eager) -> c10::intrusive_ptr<c10d::Backend> {
                return c10::make_intrusive<Backend>(wire, timeout, eager);
              });
+  // Like torch.cuda.Event, this leaves the thread's current device alone.
+  pybind11::class_<Event>(module, "Event")
+      .def(pybind11::init([](int device, int64_t id) {
+        counts.events_recorded++;
+        return mark(queue_of(device, id));
+      }))
+      .def("block", [](Event& event, int device, int64_t id) { event.block(queue_of(device, id)); })
+      .def("query", [](Event& event) { return Guard().queryEvent(&event); });
   pybind11::class_<Gate>(module, "Gate").def(pybind11::init<>()).def("open", &Gate::open);
 
   module.def("set_lag", [](int microseconds) { switches.lag_us = microseconds; });

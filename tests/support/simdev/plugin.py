@@ -65,6 +65,21 @@ def _new_stream(device=None, priority=0):
     return torch.Stream(torch.device("sim", _index(device)), priority=priority)
 
 
+class _Stream(torch.Stream):
+    """As with `torch.cuda.Stream`, its events are of the device's own class."""
+
+    def record_event(self):
+        return native.Event(self.device_index, self.stream_id)
+
+    def wait_event(self, event):
+        event.block(self.device_index, self.stream_id)
+
+
+def _current_stream(device=None):
+    stream = torch.accelerator.current_stream(_index(device))
+    return _Stream(stream.stream_id, stream.device_index, stream.device_type)
+
+
 def _device_module():
     """Return as much of `torch.cuda` as torch and the tests use."""
     module = types.ModuleType("torch.sim")
@@ -79,7 +94,7 @@ def _device_module():
         device=lambda device: torch.accelerator.device_index(_index(device)),
         Stream=_new_stream,
         stream=lambda stream: stream,
-        current_stream=lambda device=None: torch.accelerator.current_stream(_index(device)),
+        current_stream=_current_stream,
         synchronize=lambda device=None: torch.accelerator.synchronize(_index(device)),
         _sleep=lambda cycles: native.sleep(cycles / _CYCLES_PER_SECOND),
         memory_reserved=native.reserved,
