@@ -134,7 +134,8 @@ def _is_null(future: object) -> bool:
 def reports_completion(work: Any) -> bool:
     """Return whether `is_completed` turns true unaided. Often it does so only in `wait`."""
     # With a blocking wait, NCCL notices a timeout nowhere else.
-    if os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1":
+    setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    if setting.lower() in ("1", "y", "yes", "t", "true"):
         return False
     return _is_built_in(work) and not is_host_message(work)
 

@@ -120,26 +120,44 @@ def test_the_group_transport_follows_any_work(rank, size, backend, switches):
         assert_same(future.wait(), objs[0] if rank else None)
 
 
+@contextlib.contextmanager
+def payloads_launched_with(*switches):
+    move = CollectiveComm.move
+
+    def switched_move(*args):
+        with simulator().switched_on(*switches):
+            return move(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CollectiveComm, "move", switched_move)
+        yield
+
+
+@on_sim
+@pytest.mark.parametrize("variable", ["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"])
+@on_ranks(2)
+def test_a_blocking_wait_notices_a_stalled_payload(rank, size, backend, variable):
+    channel, tensor = Channel(transport="group"), torch.ones(2, device=use_device(backend))
+    for value in ("1", "y", "Yes", "T", "TRUE"):
+        with pytest.MonkeyPatch.context() as patch, payloads_launched_with("stalled_works"):
+            patch.setenv(variable, value)
+            with pytest.raises(RuntimeError, match="the sim Work has timed out"):
+                channel.all_gather(tensor).wait(10)
+
+
 @on_sim
 @kinds_of_work
 @on_ranks(2)
 async def test_a_failed_work_fails_its_future(rank, size, backend, switches):
     device = use_device(backend)
     channel, tensor = Channel(transport="group"), torch.ones(2, device=device)
-    move = CollectiveComm.move
-
-    def move_and_fail(*args):
-        with simulator().switched_on("failing_works"):
-            return move(*args)
-
     with simulator().switched_on(*switches):
         with simulator().switched_on("failing_works"):
             futures = [
                 asyncobj.aio.wrap(dist.all_reduce(tensor, async_op=True)),
                 asyncobj.all_gather_single(tensor.new_zeros(4), tensor, async_op=True),
             ]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(CollectiveComm, "move", move_and_fail)
+        with payloads_launched_with("failing_works"):
             futures.append(channel.all_gather(tensor))
         for future in futures:
             with pytest.raises(RuntimeError, match="the sim Work has failed"):

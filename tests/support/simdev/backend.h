@@ -7,6 +7,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "guard.h"
 #include "kernels.h"
@@ -24,6 +25,7 @@ struct Outcome {
 
 struct Work : c10d::Work {
   int device;
+  bool is_stalled = switches.stalled_works;
   Event end;
   std::shared_ptr<Outcome> outcome;
   c10::intrusive_ptr<c10::ivalue::Future> future;
@@ -33,11 +35,14 @@ struct Work : c10d::Work {
 
   bool isCompleted() override {
     open_context(-1);
-    return end.query();
+    return !is_stalled && end.query();
   }
 
   bool wait(std::chrono::milliseconds) override {
     end.block(current(device));
+    // Torch's own function reads these, so the spellings that count are the real ones.
+    bool blocks = c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+    TORCH_CHECK(!(blocks && is_stalled), "the sim Work has timed out");
     if (outcome->failed) std::rethrow_exception(outcome->error);
     return true;
   }

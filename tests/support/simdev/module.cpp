@@ -41,6 +41,7 @@ PYBIND11_MODULE(_simdev, module) {
         {"unknown_op_type", &switches.unknown_op_type},
         {"null_future", &switches.null_future},
         {"failing_works", &switches.failing_works},
+        {"stalled_works", &switches.stalled_works},
         {"failing_copies", &switches.failing_copies},
         {"failing_events", &switches.failing_events},
     };
