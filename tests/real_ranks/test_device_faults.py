@@ -202,6 +202,17 @@ def test_many_small_tensors_share_one_copy_each_way(rank, size, backend, weights
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in result)
 
 
+@on_sim
+@on_ranks(2, fresh=True, machines="01")
+def test_little_pinned_memory_is_wasted(rank, size, backend):
+    device, channel = use_device(backend), Channel()
+    for sizes in ([2**16], [2**22 + 1], [70_001, 3 * 2**20, 2**20 + 7, 9], [2**22 - 1]):
+        obj = [torch.arange(nbytes).to(torch.uint8).to(device) for nbytes in sizes]
+        with simulator().counting() as counts:
+            assert_same(channel.all_gather(obj).wait(), [obj] * size)
+        assert sum(sizes) <= counts["pinned_kib"] * 1024 <= 1.1 * sum(sizes)
+
+
 @on_mixed
 @on_ranks(2)
 def test_a_mixed_group_uses_the_device_only_when_asked(rank, size, backend):

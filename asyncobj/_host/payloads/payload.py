@@ -15,6 +15,8 @@ from asyncobj._host.payloads import shared_files
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._protocol.requests import Failure
 
+_ONE_BLOCK_BELOW = 2**16
+
 
 class HostPayload:
     """Once it has been submitted, it belongs to the I/O thread.
@@ -83,15 +85,31 @@ def from_host(capture: Capture, copy: bool) -> HostPayload:
 def from_accelerator(capture: Capture, copy: bool) -> tuple[HostPayload, devices.Readiness]:
     """Queue copies to the host behind the work on the caller's streams, and do not wait."""
     tensors = [segment for segment in capture.segments if isinstance(segment, torch.Tensor)]
-    nbytes = sum(map(len, tensors))
-    pinned = torch.empty(nbytes, dtype=torch.uint8, device=devices.CPU, pin_memory=True)
-    views, at = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)], 0
+    blocks = _pinned_blocks(sum(map(len, tensors)))
+    views = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)]
     for segment in capture.segments:
         if isinstance(segment, memoryview):
             views.append(memory.snapshot(segment) if copy else segment)
-        else:
-            target = pinned[at : (at := at + len(segment))].copy_(segment, non_blocking=True)
-            views.append(memory.window(target.data_ptr(), len(target), pinned))
+            continue
+        while len(segment):
+            block = blocks.pop()
+            target = block[: len(segment)].copy_(segment[: len(block)], non_blocking=True)
+            views.append(memory.window(target.data_ptr(), len(target), target))
+            segment = segment[len(target) :]
+            if len(target) < len(block):
+                blocks.append(block[len(target) :])
     payload = HostPayload(capture.sizes, views)
     payload.filled, payload.is_staged, payload.blob_count = 0, True, len(capture.blobs)
     return payload, devices.mark({tensor.device for tensor in tensors})
+
+
+def _pinned_blocks(nbytes: int) -> list[torch.Tensor]:
+    """Torch rounds each allocation up to a power of two and keeps it, so ask only for such sizes.
+
+    They add up to `nbytes`, rounded up by a sixteenth at most, or to a small object's one block.
+    """
+    bits = nbytes.bit_length()
+    unit = 2 ** (bits if nbytes < _ONE_BLOCK_BELOW else bits - 5)
+    units = -(-nbytes // unit)
+    sizes = [unit << bit for bit in range(units.bit_length()) if units >> bit & 1]
+    return [torch.empty(n, dtype=torch.uint8, device=devices.CPU, pin_memory=True) for n in sizes]

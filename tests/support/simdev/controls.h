@@ -16,7 +16,7 @@ struct {
 } switches;
 
 struct {
-  std::atomic<int> pinned_allocations{0}, copies_to_host{0}, copies_to_device{0};
+  std::atomic<int> pinned_allocations{0}, pinned_kib{0}, copies_to_host{0}, copies_to_device{0};
   std::atomic<int> streams_taken{0}, events_recorded{0}, launches{0};
 } counts;
 

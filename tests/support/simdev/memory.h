@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/util/llvmMathExtras.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -97,34 +98,38 @@ std::shared_ptr<void> pin_of(const void* pointer) {
   auto it = pins.lower_bound((const char*)pointer);
   return it != pins.end() && pointer < it->first + it->second.first ? it->second.second : nullptr;
 }
-struct PinnedMemory
-    : at::HostAllocator{c10::DataPtr allocate(size_t nbytes) override{counts.pinned_allocations++;
-if (!contexts) open_context(-1);
-auto* pointer = (char*)memset(malloc(nbytes + 1), 0x5A, nbytes);
-Lock lock(tables_mutex);
-pins[pointer] = {nbytes + 1, std::shared_ptr<void>(pointer, free)};
-return {pointer, pointer,
-        [](void* pointer) {
-          Lock lock(tables_mutex);
-          pins.erase((char*)pointer);
-        },
-        at::kCPU};
-}  // namespace simdev
 
-void copy_data(void* to, const void* from, size_t nbytes) const override {
-  memcpy(to, from, nbytes);
-}
+struct PinnedMemory : at::HostAllocator {
+  static void release(void* pointer) {
+    Lock lock(tables_mutex);
+    pins.erase((char*)pointer);
+  }
 
-bool record_event(void*, void*, c10::Stream) override { return true; }
+  c10::DataPtr allocate(size_t nbytes) override {
+    counts.pinned_allocations++;
+    counts.pinned_kib += c10::llvm::PowerOf2Ceil(nbytes) / 1024;  // Torch rounds up like this.
+    if (!contexts) open_context(-1);
+    auto* pointer = (char*)memset(malloc(nbytes + 1), 0x5A, nbytes);
+    Lock lock(tables_mutex);
+    pins[pointer] = {nbytes + 1, std::shared_ptr<void>(pointer, free)};
+    return {pointer, pointer, release, at::kCPU};
+  }
 
-void empty_cache() override {}
+  void copy_data(void* to, const void* from, size_t nbytes) const override {
+    memcpy(to, from, nbytes);
+  }
 
-at::HostStats get_stats() override { return {}; }
+  bool record_event(void*, void*, c10::Stream) override { return true; }
 
-void reset_accumulated_stats() override {}
+  void empty_cache() override {}
 
-void reset_peak_stats() override {}
-}
-&pinned = *new PinnedMemory;
+  at::HostStats get_stats() override { return {}; }
+
+  void reset_accumulated_stats() override {}
+
+  void reset_peak_stats() override {}
+};
+
+auto& pinned = *new PinnedMemory;
 
 }  // namespace simdev

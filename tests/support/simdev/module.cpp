@@ -50,6 +50,7 @@ PYBIND11_MODULE(_simdev, module) {
   module.def("counts", [] {
     return std::map<std::string, int>{
         {"pinned_allocations", counts.pinned_allocations},
+        {"pinned_kib", counts.pinned_kib},
         {"copies_to_host", counts.copies_to_host},
         {"copies_to_device", counts.copies_to_device},
         {"streams_taken", counts.streams_taken},
