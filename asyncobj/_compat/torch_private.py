@@ -120,6 +120,17 @@ def future_of(work: dist.Work) -> "torch.futures.Future[Any] | None":
     return None if _is_null(future) else future
 
 
+def watchdog_failure(work: dist.Work) -> str | None:
+    """Return what NCCL's watchdog has found wrong with a Work, of which it marks only a copy."""
+    try:
+        result = work.get_future_result()  # type: ignore[attr-defined]
+    except RuntimeError:  # Other backends have no such future.
+        return None
+    if _is_null(result) or not result.done() or not result.value():
+        return None
+    return "timed out" if result.value() == 1 else "had an error in its communicator"
+
+
 def _is_null(future: object) -> bool:
     """Detect a wrapper around a null pointer, on which every method crashes the process."""
     # A pybind11 instance points to its C++ object just after the Python header. That object is a

@@ -68,8 +68,8 @@ class Chain:
         buffer, outgoing = self._agree_on_buffers(headers, incoming, sum(slots))
         works = self._comm.move(action, outgoing, buffer, slots)
         contents: dict[int, Content] = {
-            src: Packed(nbytes, view)
-            for src, (view, (nbytes, _)) in enumerate(
+            src: Packed(nbytes, view[:length])
+            for src, (view, (nbytes, length)) in enumerate(
                 zip(buffer.split(slots), incoming, strict=True)
             )
             if nbytes

@@ -46,7 +46,7 @@ class CollectiveComm(Comm):
     """Works on every backend, but only from the calling thread."""
 
     def share(self, row: torch.Tensor) -> torch.Tensor:
-        rows = torch.empty(self.size * len(row), dtype=row.dtype, device=self.device)
+        rows = torch.zeros(self.size * len(row), dtype=row.dtype, device=self.device)
         torch_private.all_gather_flat(rows, row.to(self.device), group=self.group)
         return rows.view(self.size, -1)
 

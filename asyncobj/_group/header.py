@@ -56,6 +56,8 @@ def header_of(
 
 
 def read_header(request: Request, src: int, row: list[int]) -> Header:
+    if not any(row):
+        raise flat.not_delivered(f"rank {src}'s sizes for {request}")
     try:
         wire.check_version(row[0])
     except wire.WireError as error:

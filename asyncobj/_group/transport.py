@@ -70,6 +70,8 @@ def group_transport(group: dist.ProcessGroup) -> Transport:
 
 
 class _GroupTransport(Transport):
+    _has_accelerator = False  # Whether buffers may go by an accelerator's backend.
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
         self._group = weakref.ref(group)
@@ -77,11 +79,12 @@ class _GroupTransport(Transport):
         self._mismatch: Mismatch | None = None
 
     def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
+        packed = {}
         with torch_private.real_tensors():
-            return {
-                dst: Packed(capture.nbytes, flat.pack(capture, self._device_for(call, capture)))
-                for dst, capture in captures.items()
-            }
+            for dst, capture in captures.items():
+                buffer = flat.pack(capture, self._device_for(call, capture), self._has_accelerator)
+                packed[dst] = Packed(capture.nbytes, buffer)
+        return packed
 
     def withdraw(self, call: Call) -> None:
         self._backlog.inbox.withdraw(call)

@@ -100,6 +100,7 @@ def after(works: Sequence[dist.Work], device: torch.device, done: Done, keep: ob
 
     def have_run() -> bool:
         devices.enter(device)
+        _raise_if_aborted(works, device)
         return all(work.is_completed() for work in works)
 
     def follow_by_event() -> None:
@@ -139,6 +140,13 @@ def _wait(works: Sequence[dist.Work], device: torch.device) -> None:
     with blocked(partial(works[-1].wait, BRIEFLY)), devices.on_side_stream(stream_device):
         for work in works:
             work.wait()
+    _raise_if_aborted(works, stream_device)
+
+
+def _raise_if_aborted(works: Sequence[dist.Work], device: torch.device) -> None:
+    for work in works if devices.is_accelerator(device) else ():
+        if failure := torch_private.watchdog_failure(work):
+            raise dist.DistBackendError(f"the backend has given up a Work, which {failure}")
 
 
 def _may_use_accelerator(work: dist.Work) -> bool:

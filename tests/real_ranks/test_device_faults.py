@@ -165,6 +165,48 @@ async def test_a_failed_work_fails_its_future(rank, size, backend, switches):
     assert channel.pending() == []
 
 
+@pytest.mark.parametrize("backend", [SIM, MIXED_SIM])
+@on_ranks(2)
+def test_an_aborted_payload_is_never_unpickled(rank, size, backend):
+    channel, tensor = Channel(transport="group"), torch.ones(10**5, device=use_device(backend))
+    for _ in range(3):  # The allocator may then hand out a buffer that holds an earlier object.
+        channel.all_gather(tensor).wait()
+    with payloads_launched_with("aborted_works"):
+        for call in (lambda: channel.all_gather(tensor), lambda: channel.all_to_all([tensor] * 2)):
+            with pytest.raises(dist.DistBackendError, match="aborted"):
+                call().wait()
+    if rank == 0:
+        return channel.send(tensor, 1).wait()
+    with simulator().switched_on("aborted_works"), pytest.raises(RuntimeError, match="aborted"):
+        channel.recv(0).wait()
+
+
+@on_sim
+@on_ranks(2)
+def test_aborted_sizes_fail_the_call(rank, size, backend):
+    use_device(backend)
+    (channel := Channel(transport="group")).barrier().wait()
+    with simulator().switched_on("aborted_works"), pytest.raises(RuntimeError, match="aborted"):
+        channel.barrier().wait()
+
+
+@on_sim
+@pytest.mark.parametrize("state", ["aborted_works", "stalled_works"])
+@on_ranks(2)
+async def test_a_work_that_the_watchdog_has_given_up_fails(rank, size, backend, state):
+    channel, tensor = Channel(transport="group"), torch.ones(2, device=use_device(backend))
+    with simulator().switched_on(state, "timed_out_works"):
+        futures = [
+            asyncobj.aio.wrap(dist.all_reduce(tensor, async_op=True)),
+            asyncobj.all_gather_single(tensor.new_zeros(4), tensor, async_op=True),
+        ]
+    with payloads_launched_with(state, "timed_out_works"):
+        futures.append(channel.gather(tensor))
+    for future in futures:
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            await asyncio.wait_for(future, 10)
+
+
 @on_sim
 @pytest.mark.parametrize("fault", ["failing_copies", "failing_events"])
 @pytest.mark.parametrize("length", [10, 10**6])

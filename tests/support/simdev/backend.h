@@ -25,7 +25,7 @@ struct Outcome {
 
 struct Work : c10d::Work {
   int device;
-  bool is_stalled = switches.stalled_works;
+  bool is_stalled = switches.stalled_works, has_timed_out = switches.timed_out_works;
   Event end;
   std::shared_ptr<Outcome> outcome;
   c10::intrusive_ptr<c10::ivalue::Future> future;
@@ -49,6 +49,12 @@ struct Work : c10d::Work {
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
     return switches.null_future ? nullptr : future;
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    auto result = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+    if (has_timed_out) result->markCompleted(uint8_t(c10d::WorkResult::TIMEOUT));
+    return result;
   }
 };
 
@@ -115,7 +121,10 @@ struct Backend : c10d::Backend {
     work->outcome = std::make_shared<Outcome>();
     mark(async ? caller : lane).block(queue);
     queue->put([wire = wire.get(), aliases, run, outcome = work->outcome,
-                fails = switches.failing_works.load()]() mutable {
+                fails = switches.failing_works.load(),
+                is_aborted = switches.aborted_works.load()]() mutable {
+      if (is_aborted)
+        for (auto& alias : aliases) alias = alias.clone();
       try {
         run(*wire, aliases)->wait();
         TORCH_CHECK(!fails, "the sim Work has failed");

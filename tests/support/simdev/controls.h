@@ -11,6 +11,8 @@ struct {
   std::atomic<bool> null_future{false};      // Works have the null future of torch 2.9.1's batches.
   std::atomic<bool> failing_works{false};    // Works run, and then report an error.
   std::atomic<bool> stalled_works{false};    // Works never end, and no watchdog notices.
+  std::atomic<bool> aborted_works{false};    // Works end with no error, and have written nothing.
+  std::atomic<bool> timed_out_works{false};  // The watchdog has marked the Works' shared result.
   std::atomic<bool> failing_copies{false};   // A copy to the host is refused when it is queued.
   std::atomic<bool> failing_events{false};   // Asking about an event reports an earlier fault.
 } switches;

@@ -42,6 +42,8 @@ PYBIND11_MODULE(_simdev, module) {
         {"null_future", &switches.null_future},
         {"failing_works", &switches.failing_works},
         {"stalled_works", &switches.stalled_works},
+        {"aborted_works", &switches.aborted_works},
+        {"timed_out_works", &switches.timed_out_works},
         {"failing_copies", &switches.failing_copies},
         {"failing_events", &switches.failing_events},
     };
