@@ -15,7 +15,7 @@ from asyncobj._api import checks
 from asyncobj._api.checks import Device
 from asyncobj._api.handle import ChannelBase, Handle, handle_for, override
 from asyncobj._call.call import Call
-from asyncobj._call.future import finished, future_of
+from asyncobj._call.future import finished, future_of, let_dropped_receives_end
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.promise import hand_over
 from asyncobj._call.results import Builder
@@ -64,6 +64,7 @@ def start_receive(
     non_member_result: int | None = None,
 ) -> Any:
     def take(calls: list[Call]) -> object:
+        let_dropped_receives_end()
         return _run(calls, group, name, timeout, check, async_op, overrides, non_member_result)
 
     return hand_over([], take, Call.give_back)

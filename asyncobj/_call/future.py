@@ -1,6 +1,7 @@
 """The reading end of a call: a torch future that can time out, be interrupted and be awaited."""
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
@@ -18,6 +19,8 @@ from asyncobj._runtime.process import logger
 
 T = TypeVar("T")
 S = TypeVar("S")
+
+_interrupted: set[Promise] = set()  # The receives whose futures give back a message if dropped.
 
 
 class Future(torch.futures.Future[T]):
@@ -221,6 +224,7 @@ class Future(torch.futures.Future[T]):
         """After Ctrl-C the user may read this future again, or else drop it and receive anew."""
         if promise.is_withdrawable and reader:
             promise.readers.discard(reader)
+            _interrupted.add(promise)
             weakref.finalize(self, _give_back_unless_read, promise).atexit = False
             if promise.publisher:  # From now on the promise must not keep this future alive.
                 promise.publisher = partial(_publish_if_alive, weakref.ref(self))
@@ -262,6 +266,14 @@ def finished(value: T) -> Future[T]:
     return future_of(promise)
 
 
+def let_dropped_receives_end() -> None:
+    """A future that the program has dropped must give its message back before the next receive."""
+    for promise in _interrupted.copy() if _interrupted else ():
+        give_up_at = time.monotonic() + 1  # Publishing runs callbacks, which may block.
+        while promise.is_being_published and time.monotonic() < give_up_at:
+            time.sleep(0.0001)
+
+
 def _read_for_torch(promise: Promise, value: object) -> None:
     assert promise.outcome
     promise.readers.add(None)
@@ -273,6 +285,7 @@ def _read_for_torch(promise: Promise, value: object) -> None:
 def _give_back_unless_read(promise: Promise) -> None:
     if not promise.readers:
         promise.give_back()
+    _interrupted.discard(promise)
 
 
 def _publish_if_alive(future: "weakref.ref[Future[Any]]", outcome: Outcome) -> None:

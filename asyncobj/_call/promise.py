@@ -38,6 +38,7 @@ class Promise:
     trace: Trace | None = None
     # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
     publisher: Callable[[Outcome], None] | None = None
+    is_being_published = False  # While it is, a worker keeps the future alive.
     is_withdrawable = False
     _decided: Outcome | None = None
     _waiter: int | None = None  # A thread that is inside `wait`, and will publish.
@@ -71,7 +72,7 @@ class Promise:
         self._wake()
         # A waiter that did not settle this itself may be held up by a signal handler.
         if self.publisher and self._waiter != threading.get_ident():
-            workers.submit(self.publish)
+            workers.submit(self._publish_on_worker)
         if self._listeners:
             self._notify()
         return decided is outcome
@@ -224,6 +225,13 @@ class Promise:
                 self._work()
         finally:
             _discard(self._sleepers, wakeups)
+
+    def _publish_on_worker(self) -> None:
+        self.is_being_published = True
+        try:
+            self.publish()
+        finally:
+            self.is_being_published = False
 
     def _stop_waiting(self) -> None:
         self._waiter = None

@@ -3,6 +3,8 @@
 import contextlib
 import signal
 import sys
+import threading
+import time
 import weakref
 from fractions import Fraction
 
@@ -82,3 +84,24 @@ def test_a_message_that_a_handler_reads_before_it_raises_comes_once(rank, size):
     dropped = weakref.ref(futures.pop())
     eventually(lambda: dropped() is None)
     assert [*got, channel.recv(1).wait(20)] == ["first", "second"]
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_a_dropped_future_gives_its_message_back_though_a_worker_still_holds_it(rank, size):
+    channel, is_held = Channel(), threading.Event()
+    if rank == 1:
+        until("interrupted")
+        return torch.futures.wait_all([channel.send(text, 0) for text in ("first", "second")])
+
+    def wait_and_raise():
+        is_held.wait()
+        raise KeyboardInterrupt
+
+    future = channel.recv(1)
+    # Torch's own callbacks run on the worker that completes torch's side of the future.
+    torch.futures.Future.add_done_callback(future, lambda _: is_held.set() or time.sleep(0.1))
+    once_waiting(wait_and_raise)
+    with contextlib.suppress(KeyboardInterrupt):
+        future.wait()
+    del future
+    assert [channel.recv(1).wait(20) for _ in range(2)] == ["first", "second"]
