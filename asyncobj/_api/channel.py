@@ -552,8 +552,10 @@ class Channel(ChannelBase):
         calls = list(session.transport.pending.values()) if session else []
         return [
             PendingCall(request.name, request.call_site, now - request.started)
-            for request in (call.request for call in calls if not call.is_forfeit)
-            if request.context.name == name and request.name != streams.RECEIVE_NAME
+            for request in (
+                call.request for call in calls if call.is_listed and not call.is_forfeit
+            )
+            if request.context.name == name
         ]
 
     def __repr__(self) -> str:

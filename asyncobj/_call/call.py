@@ -31,6 +31,7 @@ from asyncobj._protocol.requests import (
     Action,
     Collective,
     Contribution,
+    Encoded,
     Failure,
     Received,
     Request,
@@ -46,6 +47,7 @@ class Call(Promise):
     phase = "sizes"
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
     is_given_back = False
+    is_listed = True  # Whether `Channel.pending` shows it.
     # These four are the transport's notes. It changes the rest only through methods.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
     is_written = False  # Whether its caller has sent its first frames.
@@ -91,12 +93,13 @@ class Call(Promise):
     def submit(self, objects: Mapping[int, object]) -> None:
         """Pickle the objects, which are by destination, and commit the call."""
         try:
+            contribution: Contribution
             if self.trace:
                 with self.trace.span("capture"):
-                    contribution = self._pickle(objects)
+                    contribution = self.encode(objects)
                 self.trace.enter("sizes")
             else:
-                contribution = self._pickle(objects)
+                contribution = self.encode(objects)
         except Exception as error:
             if self.is_withdrawable:  # It has no objects, so a signal handler has raised this.
                 raise
@@ -104,6 +107,15 @@ class Call(Promise):
             contribution = Failure(self.session.rank, describe(error))
             self._end(Outcome(failed=Failed(detach(error))))
         self.commit(contribution)
+
+    def encode(self, objects: Mapping[int, object]) -> Mapping[int, Encoded]:
+        options, captures = self.options, {}
+        for dst, obj in objects.items():
+            capture = captures[dst] = Capture(options.context.max_bytes)
+            capture.dump(obj, options.pickle_module, options.weights_only)
+            if self.trace:
+                self.trace.bytes_out += capture.nbytes
+        return self.session.transport.pack(self, captures)
 
     def commit(self, contribution: Contribution) -> None:
         self.is_forfeit = type(contribution) is Failure
@@ -194,21 +206,14 @@ class Call(Promise):
     def _is_ready(self) -> bool:
         return self._offered is not None
 
-    def _pickle(self, objects: Mapping[int, object]) -> Contribution:
-        options, captures = self.options, {}
-        for dst, obj in objects.items():
-            capture = captures[dst] = Capture(options.context.max_bytes)
-            capture.dump(obj, options.pickle_module, options.weights_only)
-            if self.trace:
-                self.trace.bytes_out += capture.nbytes
-        return self.session.transport.pack(self, captures)
-
     def _load(self, received: Contents) -> None:
         self.enter("unpickle")
         builder = self._builder
         contents = dict(sorted(received.items()))
         if builder.sources is not None:
             contents = {src: contents[src] for src in builder.sources if src in contents}
+        if not builder.decodes:
+            return self._end(builder.build(self.request, contents))
         objects = None if builder.combine and contents else load_plain(contents, self.options)
         if objects is not None:
             if self.trace:

@@ -45,7 +45,7 @@ class Unpickling(Promise):
     """
 
     def __init__(
-        self, call: "Call", contents: Contents, combine: Callable[[Objects], object] | None
+        self, call: "Call", contents: Contents, combine: Callable[[Objects], object] | None = None
     ) -> None:
         super().__init__()
         self._request, self._options, self._caller = call.request, call.options, call.caller

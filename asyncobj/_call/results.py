@@ -17,6 +17,7 @@ class Builder(NamedTuple):
     build: Callable[[Request, Objects], Outcome]
     combine: Callable[[Objects], object] | None = None
     sources: Iterable[int] | None = None  # The ranks whose objects it needs, if not all.
+    decodes: bool = True  # If not, `build` gets the objects as they have come.
 
 
 def constant(value: object) -> Builder:
@@ -26,6 +27,7 @@ def constant(value: object) -> Builder:
 NOTHING = constant(None)
 LIST = Builder(lambda _, objects: Outcome(list(objects.values()) or None))
 ONE = Builder(lambda _, objects: Outcome(next(iter(objects.values()), None)))
+ENCODED = ONE._replace(decodes=False)
 ONE_WITH_SOURCE = Builder(lambda _, objects: Outcome(next(iter(objects.items()))))
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from asyncobj._codec.dump import Capture
-from asyncobj._protocol.requests import Context, Contribution, Received, Request
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.requests import Context, Contribution, Encoded, Received, Request
 
 if TYPE_CHECKING:
     from asyncobj._call.call import Call
@@ -29,7 +30,7 @@ class Transport(abc.ABC):
         self.pending: dict[Request, Call] = {}
 
     @abc.abstractmethod
-    def pack(self, call: "Call", captures: Mapping[int, Capture]) -> Contribution:
+    def pack(self, call: "Call", captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
         """Put objects into the form that this transport carries."""
 
     @abc.abstractmethod
@@ -49,6 +50,10 @@ class Transport(abc.ABC):
 
     def waiting_for(self, request: Request) -> set[int]:
         return set()
+
+    def lost(self) -> Mapping[int, Loss]:
+        """Return the ranks that are known to be lost. This is for the I/O thread."""
+        return {}
 
     def retire(self) -> None:  # noqa: B027
         """The group has been destroyed. Pending calls go on."""

@@ -12,6 +12,7 @@ from asyncobj._codec.dump import Capture
 from asyncobj._protocol import wire
 
 NOT_PLAIN = object()
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 # No pickle starts with either of these.
 _CLASSES_MARK = b"-"  # A pickle follows that may name classes or functions.
@@ -24,6 +25,14 @@ def join(capture: Capture) -> bytes:
     sizes = capture.sizes
     table = wire.pack_numbers([len(sizes), *sizes])
     return b"".join([_TABLE_MARK, table, *capture.chunks, *capture.blobs, *capture.segments])  # type: ignore[list-item]
+
+
+def dump_scalar(obj: object) -> bytes | None:
+    """Encode a number, None or a short string many times faster than a `Capture` does."""
+    kind = type(obj)
+    if kind in _NUMBERS or (kind is str and len(obj) < 2**12):  # type: ignore[arg-type]
+        return pickle.dumps(obj, 5)
+    return None
 
 
 def split(data: bytes) -> list[memoryview]:

@@ -27,6 +27,7 @@ from asyncobj._protocol.requests import (
     EVERYONE,
     Collective,
     Contribution,
+    Encoded,
     Receive,
     Received,
     Request,
@@ -78,7 +79,7 @@ class _GroupTransport(Transport):
         self._backlog = shared(_Backlogs).by_group.setdefault(group, _Backlog())
         self._mismatch: Mismatch | None = None
 
-    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
+    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
         packed = {}
         with torch_private.real_tensors():
             for dst, capture in captures.items():

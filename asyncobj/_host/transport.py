@@ -72,7 +72,7 @@ class HostTransport(Transport):
         self._timer: asyncio.TimerHandle | None = None
         self._reading_turns: asyncio.Task[None] | None = None
 
-    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Contribution:
+    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
         copy = call.options.copy
         limit = inline_limit(call.request.action, self.size)
         contribution: dict[int, Encoded] = {}
@@ -85,9 +85,8 @@ class HostTransport(Transport):
             elif capture.nbytes <= limit:
                 contribution[dst] = inline.join(capture)
             else:
-                contribution[dst] = payload.from_host(
-                    capture, copy or _is_worth_copying(call, capture)
-                )
+                made = payload.from_host(capture, copy or _is_worth_copying(call, capture))
+                contribution[dst], made.made_for = made, call.request
         return contribution
 
     def submit(self, call: Call, contribution: Contribution) -> None:
@@ -109,6 +108,9 @@ class HostTransport(Transport):
 
     def waiting_for(self, request: Request) -> set[int]:
         return self.engine.waiting_for(request) if self._is_open else set()
+
+    def lost(self) -> Mapping[int, Loss]:
+        return self.engine.losses.known if self._is_open else {}
 
     def retire(self) -> None:
         # Calls that have yet to find their peers still need the store, which rank 0 may be hosting.
@@ -215,7 +217,11 @@ class HostTransport(Transport):
             return self.engine.count_finished(request, contribution)
         self._calls[request] = call
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
-            if isinstance(encoded, payload.HostPayload) and encoded.file:
+            if (
+                isinstance(encoded, payload.HostPayload)
+                and encoded.file
+                and encoded.made_for is request
+            ):
                 self._lent.setdefault(request, []).append(encoded.file)
         self.engine.start(request, contribution, call.is_written)
         self.apply_soon()

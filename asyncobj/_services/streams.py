@@ -18,8 +18,6 @@ from asyncobj._protocol.requests import Failure, Receive, Send
 from asyncobj._runtime.failures import describe
 from asyncobj._services.subchannel import Subchannel, done_within, on_io_thread
 
-RECEIVE_NAME = "collector.next"
-
 
 def end(channel: Subchannel) -> Call:
     """End this rank's stream, and return the call to wait for. Doing so twice changes nothing."""
@@ -109,8 +107,8 @@ class Reader:
     def _post_receive(self) -> None:
         if self._is_wanted and self._open and not self._receive:
             action = Receive(None, needs=self._open)
-            call = self._channel.call(RECEIVE_NAME, action, results.ONE_WITH_SOURCE, math.inf)
-            self._receive = call
+            call = self._channel.call("collector.next", action, results.ONE_WITH_SOURCE, math.inf)
+            self._receive, call.is_listed = call, False
             call.listen(partial(on_io_thread, self._on_received))
             call.commit({})
 

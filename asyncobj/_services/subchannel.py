@@ -1,4 +1,4 @@
-"""The channel that a collective has opened, for the calls of one collector, share or map."""
+"""The channel that a collective has opened, for the calls of one service."""
 
 import contextlib
 import dataclasses
@@ -7,10 +7,12 @@ from types import coroutine
 from typing import Any, cast
 
 from asyncobj._call.call import Call
+from asyncobj._call.loading import Unpickling, load_plain
 from asyncobj._call.promise import Promise
-from asyncobj._call.results import NOTHING, Builder
+from asyncobj._call.results import NOTHING, Builder, Objects
+from asyncobj._codec import inline
 from asyncobj._errors import DeadlineError
-from asyncobj._protocol.requests import Action, Collective, Contribution
+from asyncobj._protocol.requests import Action, Collective, Contribution, Encoded, Receive, Send
 from asyncobj._runtime.failures import clone
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
@@ -29,13 +31,13 @@ class Subchannel:
         self._options = dataclasses.replace(
             opening.options, context=self.context, timeout=self.timeout
         )
+        self._copying = dataclasses.replace(self._options, copy=True)
 
     def call(
         self, name: str, action: Action, builder: Builder = NOTHING, timeout: float | None = None
     ) -> Call:
         """Return a call that has yet to be submitted."""
-        if self.opening.is_inherited():
-            raise RuntimeError(f"a forked child cannot use its parent's {self.opening.request}")
+        self.refuse_if_inherited()
         site, caller = self.opening.request.site, self.opening.caller
         return Call(
             self.session, self._options, name, action, builder, timeout, False, site, caller
@@ -64,6 +66,32 @@ class Subchannel:
             call.commit(encoded)
             raise
         return call
+
+    def encode(self, obj: object) -> Encoded:
+        """Capture an object on this thread. It may then be sent any number of times."""
+        options = self._options
+        scalar = None if options.weights_only else inline.dump_scalar(obj)
+        if scalar and len(scalar) <= options.context.max_bytes:
+            return scalar
+        rank = self.session.rank
+        call = Call(
+            self.session, self._copying, "encode", Send(rank), site=self.opening.request.site
+        )
+        call.ignore()
+        return call.encode({rank: obj})[rank]
+
+    def decode(self, arrived: Encoded | Exception) -> object:
+        """Load an object on this thread, whose streams may then use it."""
+        if isinstance(arrived, Exception):
+            raise arrived
+        if (plain := load_plain({0: arrived}, self._options)) is not None:
+            return plain[0]
+        (unpickling := Unpickling(self.call("decode", Receive(0)), {0: arrived})).run(True)
+        return cast(Objects, unpickling.read())[0]
+
+    def refuse_if_inherited(self) -> None:
+        if self.opening.is_inherited():
+            raise RuntimeError(f"a forked child cannot use its parent's {self.opening.request}")
 
     def error(self) -> Exception | None:
         """Return a copy of the opening's error, unless the late ranks may still come."""

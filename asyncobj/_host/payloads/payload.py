@@ -33,6 +33,7 @@ class HostPayload:
         self.file = file
         self.blob_count = 0  # How many segments after the first are `bytes` objects.
         self.is_staged = False
+        self.made_for: object = None  # Once that request has ended, its file may be reused.
         self.failure: Failure | None = None  # Why the rest will never come.
         self.watchers: dict[object, Callable[[], None]] = {}
         self._use(views)
