@@ -175,6 +175,8 @@ def test_an_aborted_payload_is_never_unpickled(rank, size, backend):
         for call in (lambda: channel.all_gather(tensor), lambda: channel.all_to_all([tensor] * 2)):
             with pytest.raises(dist.DistBackendError, match="aborted"):
                 call().wait()
+    if not backend.startswith("cpu:"):
+        return  # A message's sizes would be aborted too, and its sender left waiting.
     if rank == 0:
         return channel.send(tensor, 1).wait()
     with simulator().switched_on("aborted_works"), pytest.raises(RuntimeError, match="aborted"):
