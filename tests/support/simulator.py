@@ -12,12 +12,13 @@ import math
 import random
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
-from asyncobj import PeerLostError
+from asyncobj import PeerLostError, RemoteError
 from asyncobj._host.polling import Polling
 from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects, frames, wire
-from asyncobj._protocol.agreement import Cause, Loss
+from asyncobj._protocol.agreement import Cause, Loss, lost_error
 from asyncobj._protocol.engine import Engine
 from asyncobj._protocol.lookahead import CannotTell
 from asyncobj._protocol.operations import Receivers
@@ -27,6 +28,7 @@ from asyncobj._protocol.requests import (
     Collective,
     Context,
     Failure,
+    Receive,
     Request,
     Send,
 )
@@ -404,3 +406,42 @@ class Rank:
                 sender._carry(self.rank, land)
 
         source.when_complete(partial(self.sim.soon, write))
+
+
+class Port:
+    """What a service runs on: one simulated rank's sends and receives on one channel."""
+
+    def __init__(self, owner, context):
+        self.owner, self.context, self.rank, self.size = owner, context, owner.rank, owner.size
+
+    def send(self, peer, tag, content, done):
+        call = Call(self.owner, Send(peer, tag), context=self.context)
+        call.contribution = {peer: content}
+        self._start(call, done)
+
+    def receive(self, peer, tag, done):
+        call = Call(self.owner, Receive(peer, tag), context=self.context)
+
+        def pass_on():
+            lost = self.owner.engine.losses.known
+            if isinstance(call.outcome, RemoteError) and peer in lost:
+                return done(lost_error(call.request, {peer: lost[peer]}))
+            done(call.outcome if isinstance(call.outcome, Exception) else call.outcome[peer])
+
+        self._start(call, pass_on)
+
+    def now(self):
+        return self.owner.sim.now
+
+    def call_later(self, seconds, event):
+        assert self.now() < 5000, "the service never ends"
+        entry = self.owner.sim.at(self.now() + seconds, lambda: self.owner.alive and event())
+        return SimpleNamespace(cancel=lambda: entry.__setitem__(2, None))
+
+    def _start(self, call, done):
+        def on_change():
+            call.on_change = lambda: None
+            self.call_later(self.owner.sim.delay(), done)
+
+        call.on_change = on_change
+        self.owner.start(call)
