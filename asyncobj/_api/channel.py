@@ -5,14 +5,13 @@ import math
 import operator
 import pickle
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, sessions
+from asyncobj._api import checks, jobs, sessions
 from asyncobj._api.checks import Device
 from asyncobj._api.handle import (
     DEFAULT_MAX_BYTES,
@@ -26,6 +25,7 @@ from asyncobj._api.reductions import Op, combiner
 from asyncobj._api.start import (
     Checked,
     collective,
+    new_context,
     receive_action,
     receive_any_action,
     send_action,
@@ -40,11 +40,11 @@ from asyncobj._call.results import Builder
 from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol import operations as table
-from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, EVERYONE, Collective, Context, Send
-from asyncobj._services import sharing, streams
+from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Collective, Send
+from asyncobj._services import streams
 from asyncobj._services.collector import Collector
-from asyncobj._services.mapping import Mapper
-from asyncobj._services.sharing import Share
+from asyncobj._services.jobs.sharing import Share
+from asyncobj._services.jobs.streaming import Stream
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -452,7 +452,7 @@ class Channel(ChannelBase):
 
         def check(handle: Handle, session: Session) -> Checked:
             bound = math.inf if max_buffered is None else max_buffered
-            context = _new_context(
+            context = new_context(
                 handle, session, "collector", checks.byte_count(bound, "max_buffered")
             )
             rank = checks.index(root, "root", session.size)
@@ -479,16 +479,7 @@ class Channel(ChannelBase):
             >>> list(Channel().share(["a", "b"]))
             [(0, 'a'), (1, 'b')]
         """
-
-        def check(handle: Handle, session: Session) -> Checked:
-            context = _new_context(handle, session, "share", math.inf)
-            return (
-                Collective(table.SHARE, opens=context, length=_length(items)),
-                {},
-                results.NOTHING,
-            )
-
-        return start_service(self, "share", timeout, check, partial(Share, items), sharing.give_up)
+        return jobs.share(self, items, timeout)
 
     def map(
         self,
@@ -497,6 +488,9 @@ class Channel(ChannelBase):
         root: int | None = 0,
         *,
         progress: Callable[[int], object] | None = None,
+        chunksize: int | None = None,
+        return_exceptions: bool = False,
+        max_retries: int = 0,
         timeout: Timeout = None,
     ) -> Future[list[S] | None]:
         """Apply a function to a sequence that the ranks share out. Every rank calls this.
@@ -505,9 +499,10 @@ class Channel(ChannelBase):
 
         Args:
             fn: takes one item.
-            items: a sequence of the same length on every rank.
+            items: a sequence, with the same items in the same order on every rank.
             root: the rank that gets the results, or `None` for every rank.
             progress: called on the root (rank 0 for `None`) with the number of new results.
+            chunksize, return_exceptions, max_retries: as for `imap`.
             timeout: bounds each wait, and not the whole job.
 
         Returns:
@@ -520,17 +515,51 @@ class Channel(ChannelBase):
             >>> Channel().map(len, ["a", "bcd"]).wait()
             [1, 3]
         """
+        options = chunksize, return_exceptions, max_retries
+        return jobs.map_items(self, fn, items, root, progress, options, timeout)
 
-        def check(handle: Handle, session: Session) -> Checked:
-            context = _new_context(handle, session, "map", math.inf)
-            if not callable(fn) or not (progress is None or callable(progress)):
-                raise TypeError(f"fn and progress must be functions, not {fn!r} and {progress!r}")
-            rank = EVERYONE if root is None else checks.index(root, "root", session.size)
-            action = Collective(table.MAP, rank, opens=context, length=_length(items))
-            return action, {}, results.NOTHING
+    def imap(
+        self,
+        fn: Callable[[T], Awaitable[S]] | Callable[[T], S] | None,
+        items: Iterable[T] | AsyncIterable[T] | None = None,
+        root: int = 0,
+        *,
+        ordered: bool = True,
+        chunksize: int | None = None,
+        concurrency: int = 1,
+        return_exceptions: bool = False,
+        max_retries: int = 0,
+        timeout: Timeout = None,
+    ) -> Stream[S]:
+        """Apply a function to one rank's items on all ranks, and stream the results to that rank.
 
-        mapper = Mapper(fn, items, progress)
-        return start_service(self, "map", timeout, check, mapper.run, mapper.give_up)
+        Every rank calls this and iterates it, and runs `fn` on the thread that iterates. The job
+        ends when the root leaves its loop.
+
+        Args:
+            fn: takes one item. Under `async for` it may be an `async def`. With `None`, this rank
+                runs no items.
+            items: any iterable, on `root`. It is ignored elsewhere.
+            root: the rank that has the items and gets the results.
+            ordered: whether the results keep the order of `items`.
+            chunksize: how many items a rank takes at once. `None` adapts that to their speed.
+            concurrency: how many items of an `async def` this rank has under way.
+            return_exceptions: whether an item's error is its result, so that the job goes on.
+            max_retries: how many more times an item is run if the rank that holds it is lost.
+            timeout: bounds each wait, and not the whole job.
+
+        Returns:
+            An iterator, plain or `async`, of `(index, result)` on `root`, and of nothing elsewhere.
+
+        Raises:
+            TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> list(Channel().imap(len, iter(["a", "bcd"])))
+            [(0, 1), (1, 3)]
+        """
+        options = chunksize, return_exceptions, max_retries
+        return jobs.imap(self, fn, items, root, ordered, concurrency, options, timeout)
 
     def pending(self) -> list[PendingCall]:
         """List the unfinished calls of this group and name.
@@ -602,18 +631,3 @@ def close(group: dist.ProcessGroup | Channel | None = None, timeout: Timeout = 3
     limit = seconds(timeout)
     chosen = handle_for(group).group if isinstance(group, Channel) else checks.group(group)
     sessions.close(chosen, sessions.EXIT_TIMEOUT if limit is None else limit)
-
-
-def _new_context(handle: Handle, session: Session, name: str, max_buffered: float) -> Context:
-    """Return the channel that a service is to open."""
-    handle.require_host(f"a {name}", session)
-    context = handle.options.context
-    return Context(context.name, 0, context.max_bytes, max_buffered, buffers_large=True)
-
-
-def _length(items: Sequence[object]) -> int:
-    if not (hasattr(items, "__len__") and hasattr(items, "__getitem__")):
-        raise TypeError(
-            f"items must have a length and take an index, unlike a {type(items).__name__}"
-        )
-    return len(items)

@@ -37,6 +37,14 @@ def index(value: Any, name: str, limit: int) -> int:
     return number
 
 
+def at_least(value: Any, name: str, least: int) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be {least} or more, not {value}")
+    return int(value)
+
+
 def byte_count(value: float, name: str) -> float:
     if not isinstance(value, numbers.Real) or not value > 0:
         raise ValueError(f"{name} must be a positive number, not {value!r}")

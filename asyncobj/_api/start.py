@@ -5,6 +5,7 @@ and leaves its message for the next one.
 """
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -22,7 +23,15 @@ from asyncobj._call.results import Builder
 from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol.operations import FORFEIT, Operation, Receivers
-from asyncobj._protocol.requests import EVERYONE, MAX_TAG, Action, Collective, Receive, Send
+from asyncobj._protocol.requests import (
+    EVERYONE,
+    MAX_TAG,
+    Action,
+    Collective,
+    Context,
+    Receive,
+    Send,
+)
 from asyncobj._runtime import call_site
 
 Target = ChannelBase | dist.ProcessGroup | None
@@ -173,6 +182,20 @@ def collective(
         else:
             objects = {root if operation.receivers is Receivers.ROOT else EVERYONE: obj}
     return Collective(operation, root), objects, builder
+
+
+def new_context(
+    handle: Handle,
+    session: Session,
+    name: str,
+    max_buffered: float = math.inf,
+    has_records: bool = False,
+) -> Context:
+    """Return the channel that a service is to open. One record may hold many small objects."""
+    handle.require_host(f"{'an' if name == 'imap' else 'a'} {name}", session)
+    context = handle.options.context
+    max_bytes = max(context.max_bytes, 2**20 * has_records)
+    return Context(context.name, 0, max_bytes, max_buffered, buffers_large=True)
 
 
 def send_action(handle: Handle, session: Session, peer: object, tag: object) -> Send:

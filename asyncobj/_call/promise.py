@@ -21,7 +21,7 @@ from asyncobj._runtime.failures import Failed
 from asyncobj._runtime.trace import Trace
 
 Callback = Callable[[], object]
-P = TypeVar("P", bound="Promise")
+P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -261,20 +261,24 @@ class Promise:
             listener()
 
 
+class NothingYet(Exception):
+    """A `take` has found its queue empty, and its caller is to wait."""
+
+
 def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callable[[P], None]) -> T:
     """Give the program a message, an index or an item, so that Ctrl-C at any line loses none.
 
-    `take` adds a promise to `offered` no later than it takes that from its queue, and returns the
-    value. That return is the acknowledgement. If it raises anything but the promise's own failure,
-    the program has had nothing, and `give_back` returns the promise to the front of its queue.
+    `take` adds an entry to `offered` no later than it takes that from its queue, and returns the
+    value. That return is the acknowledgement. If it raises anything but the entry's own failure,
+    the program has had nothing, and `give_back` returns the entry to the front of its queue.
     """
     try:
         return take(offered)
     except BaseException as error:
-        for promise in offered:
-            failed = promise.outcome and promise.outcome.failed
+        for entry in offered:
+            failed = entry.outcome.failed if isinstance(entry, Promise) and entry.outcome else None
             if not (failed and type(failed.copy) is type(error)):
-                give_back(promise)
+                give_back(entry)
         raise
 
 

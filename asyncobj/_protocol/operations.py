@@ -41,4 +41,5 @@ BARRIER = Operation("barrier", Senders.NOBODY, Receivers.ALL)
 COLLECTOR = Operation("collector", Senders.NOBODY, Receivers.ROOT)
 SHARE = Operation("share", Senders.NOBODY, Receivers.ALL)
 MAP = Operation("map", Senders.NOBODY, Receivers.ROOT)
+IMAP = Operation("imap", Senders.ALL, Receivers.ALL)  # Each says whether it has a function.
 FORFEIT = Operation("forfeit", Senders.NOBODY, Receivers.ALL)

@@ -12,7 +12,7 @@ from functools import partial
 from asyncobj._call import results
 from asyncobj._call.call import Call
 from asyncobj._call.loading import END
-from asyncobj._call.promise import Outcome, Promise, hand_over
+from asyncobj._call.promise import NothingYet, Outcome, Promise, hand_over
 from asyncobj._errors import ClosedError, DeadlineError, PeerLostError, name_ranks
 from asyncobj._protocol.requests import Failure, Receive, Send
 from asyncobj._runtime.failures import describe
@@ -33,10 +33,6 @@ def abort(opening: Call, error: BaseException) -> Call:
         failure = Failure(channel.session.rank, describe(error))
         channel.notify("collector.close", Send(channel.root), failure)
     return end(channel)
-
-
-class _NoItem(Exception):
-    """None has come yet, or another thread has taken it."""
 
 
 class Reader:
@@ -65,7 +61,7 @@ class Reader:
             change = self._change
             try:
                 return hand_over([], partial(self._take, StopIteration), self._arrived.appendleft)
-            except _NoItem:
+            except NothingYet:
                 if not change.wait(self._channel.timeout):
                     raise self._deadline_error() from None
 
@@ -75,7 +71,7 @@ class Reader:
             change = self._change
             try:
                 return hand_over([], take, self._arrived.appendleft)
-            except _NoItem:
+            except NothingYet:
                 if not await done_within(change, self._channel.timeout):
                     raise self._deadline_error() from None
 
@@ -89,7 +85,7 @@ class Reader:
             raise stop
         if not self._reads_ahead:
             on_io_thread(self._on_asked)
-        raise _NoItem
+        raise NothingYet
 
     def _deadline_error(self) -> DeadlineError:
         return DeadlineError(

@@ -31,7 +31,7 @@ class Subchannel:
         self._options = dataclasses.replace(
             opening.options, context=self.context, timeout=self.timeout
         )
-        self._copying = dataclasses.replace(self._options, copy=True)
+        self._coding = dataclasses.replace(opening.options, copy=True)
 
     def call(
         self, name: str, action: Action, builder: Builder = NOTHING, timeout: float | None = None
@@ -69,24 +69,19 @@ class Subchannel:
 
     def encode(self, obj: object) -> Encoded:
         """Capture an object on this thread. It may then be sent any number of times."""
-        options = self._options
+        options = self._coding
         scalar = None if options.weights_only else inline.dump_scalar(obj)
         if scalar and len(scalar) <= options.context.max_bytes:
             return scalar
-        rank = self.session.rank
-        call = Call(
-            self.session, self._copying, "encode", Send(rank), site=self.opening.request.site
-        )
-        call.ignore()
-        return call.encode({rank: obj})[rank]
+        return self._unsubmitted(Send(0)).encode({0: obj})[0]
 
     def decode(self, arrived: Encoded | Exception) -> object:
         """Load an object on this thread, whose streams may then use it."""
         if isinstance(arrived, Exception):
             raise arrived
-        if (plain := load_plain({0: arrived}, self._options)) is not None:
+        if (plain := load_plain({0: arrived}, self._coding)) is not None:
             return plain[0]
-        (unpickling := Unpickling(self.call("decode", Receive(0)), {0: arrived})).run(True)
+        (unpickling := Unpickling(self._unsubmitted(Receive(0)), {0: arrived})).run(True)
         return cast(Objects, unpickling.read())[0]
 
     def refuse_if_inherited(self) -> None:
@@ -99,6 +94,23 @@ class Subchannel:
         if not failed or isinstance(failed.copy, DeadlineError):
             return None
         return cast(Exception, clone(failed.copy))
+
+    def _unsubmitted(self, action: Action) -> Call:
+        """Return a call that only holds the options, the site and the caller for the codec."""
+        request, caller = self.opening.request, self.opening.caller
+        call = Call(
+            self.session,
+            self._coding,
+            request.name,
+            action,
+            NOTHING,
+            0,
+            False,
+            request.site,
+            caller,
+        )
+        call.ignore()
+        return call
 
 
 def on_io_thread(event: Callable[[], object]) -> None:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 import sys
+from functools import partial
 
 import pytest
 
 from asyncobj import Channel, RemoteError
 from tests.support.interrupts import each_line, raising
+from tests.support.private import has_an_index
 from tests.support.ranks import eventually, on_ranks, post, until
 
 
@@ -158,6 +160,21 @@ def test_a_map(rank, size, root):
         assert_in_step(channel, number)
 
 
+@pytest.mark.parametrize("root", [0, pytest.param(1, marks=pytest.mark.slow)])
+@on_ranks(2, fresh=True, machines="0")
+def test_an_imap(rank, size, root):
+    """The root gets the first results in order, and no rank is left waiting."""
+    channel = Channel(timeout=20)
+    for number, at_line in lines(rank, after_try=True):
+        pairs = []
+        with contextlib.suppress(RemoteError):
+            # Rank 1 alone may be enough, which would leave rank 0 few lines to run.
+            fn = str if rank == 0 or root else None
+            interrupted(at_line, lambda: pairs.extend(channel.imap(fn, range(2), root)))  # noqa: B023
+        assert pairs == [(0, "0"), (1, "1")][: len(pairs)], at_line.where
+        assert_in_step(channel, number)
+
+
 @pytest.mark.parametrize("keeps_iterator", [False, True])
 @pytest.mark.parametrize("canceller", [0, 1])
 @on_ranks(2)
@@ -173,7 +190,7 @@ async def test_a_task_that_is_cancelled_as_its_index_comes(rank, size, canceller
     task = asyncio.create_task(work(shared))
     if rank == canceller:
         await asyncio.sleep(0)
-        eventually(lambda: not channel.pending())  # The index is here, and the task has not run.
+        eventually(partial(has_an_index, shared))  # The index is here, and the task has not run.
         task.cancel()
         post("cancelled")
     else:

@@ -1,5 +1,7 @@
 """The one way by which tests on real ranks reach private names, to inject a fault or to look."""
 
+import gc
+
 import torch.distributed as dist
 
 from asyncobj._api import sessions
@@ -19,6 +21,7 @@ from asyncobj._protocol.requests import Collective, Send, inline_limit
 from asyncobj._runtime import gloo, workers
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
+from asyncobj._services.jobs.job import Job
 
 
 def _world_transport():
@@ -70,3 +73,22 @@ def is_traced(future):
 def ignore(future):
     """Keep a failure that the test does not care about out of the log."""
     promise_of(future).ignore()
+
+
+def has_an_index(share):
+    return bool(share._job.runner.todo)
+
+
+def engine_entries():
+    """Count what the default group's engine holds, which a finished job must not add to."""
+    engine = _world_transport().engine
+    parts = [engine.collectives, engine.mailbox, engine.outbox]
+    tables = [table for part in parts for table in vars(part).values() if hasattr(table, "items")]
+    nested = list(engine.collectives._heard.values())
+    return sum(map(len, tables + nested)) + len(_world_transport().pending)
+
+
+def is_scheduling():
+    """Return whether any job of this process, or any call, has yet to be freed."""
+    gc.collect()
+    return bool(_world_transport().pending) or Job in map(type, gc.get_objects())

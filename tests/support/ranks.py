@@ -100,6 +100,16 @@ def until(name):
     return dist.group.WORLD.get_group_store().get(f"test/{_test_number}/{name}").decode()
 
 
+def is_posted(name):
+    """Unlike `until`, this leaves the store free for the rank's other threads."""
+    return dist.group.WORLD.get_group_store().check([f"test/{_test_number}/{name}"])
+
+
+async def until_async(name):
+    while not is_posted(name):
+        await asyncio.sleep(0.002)
+
+
 class Ranks:
     def __init__(self, size, backend, machines):
         if is_simulated(backend):

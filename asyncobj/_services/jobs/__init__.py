@@ -1,0 +1,1 @@
+"""`share`, `map` and `imap`: three fronts of one scheduler."""

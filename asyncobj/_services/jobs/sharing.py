@@ -1,0 +1,101 @@
+"""The iterator of `Channel.share`. An index is done as soon as the program has it."""
+
+import contextlib
+import math
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from typing_extensions import Self
+
+from asyncobj._call.promise import NothingYet, hand_over
+from asyncobj._errors import DeadlineError, name_ranks
+from asyncobj._services.jobs.job import Job
+from asyncobj._services.subchannel import done_within
+
+T = TypeVar("T")
+
+
+class Share(Generic[T]):
+    """Yields `(index, item)`. Dropping it leaves the remaining items to the other ranks."""
+
+    def __init__(self, items: Sequence[T], job: Job) -> None:
+        self._items = items
+        self._job = job
+        self._has_raised = False
+        job.open(at_exit=job.leave)
+        weakref.finalize(self, job.leave).atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, T]:
+        self._job.opening.wait()  # It has a deadline of its own, which names the late ranks.
+        give_up_at = time.monotonic() + self._job.channel.timeout
+        while True:
+            change = self._job.change
+            try:
+                return hand_over([], partial(self._take, StopIteration), self._give_back)
+            except NothingYet:
+                if not change.wait(give_up_at - time.monotonic()):
+                    raise self._deadline_error() from None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, T]:
+        await done_within(self._job.opening, math.inf)
+        give_up_at = time.monotonic() + self._job.channel.timeout
+        while True:
+            change = self._job.change
+            try:
+                return hand_over([], partial(self._take, StopAsyncIteration), self._give_back)
+            except NothingYet:
+                if not await done_within(change, give_up_at - time.monotonic()):
+                    raise self._deadline_error() from None
+
+    def _take(self, stop: type[Exception], offered: list[tuple[int, Any]]) -> tuple[int, T]:
+        job = self._job
+        job.channel.refuse_if_inherited()
+        job.opening.read()
+        grants_seen, has_ended = job.runner.grants, job.ended.outcome
+        with contextlib.suppress(IndexError):
+            offered += map(deque.popleft, [job.runner.todo])  # Ctrl-C cannot come within this step.
+        if not offered and not has_ended:
+            job.ask(grants_seen)
+            raise NothingYet
+        if not offered:
+            error, self._has_raised = None if self._has_raised else job.error(), True
+            raise error or stop
+        index = offered[0][0]
+        # Other ranks may end once the index is done, so reading the item must come first.
+        try:
+            item = self._items[index]
+        except Exception as failure:
+            offered.clear()  # The error stands for the item, which must not come again.
+            self._mark_done(index)
+            if isinstance(failure, stop):
+                raise RuntimeError(f"items[{index}] raised {stop.__name__}") from failure
+            raise
+        self._mark_done(index)
+        return index, item
+
+    def _mark_done(self, index: int) -> None:
+        self._job.runner.done.append((index, None, False))
+        self._job.post(self._job.runner.report)
+
+    def _give_back(self, entry: tuple[int, Any]) -> None:
+        self._job.runner.todo.appendleft(entry)
+        self._job.post(self._job.runner.report)
+
+    def _deadline_error(self) -> DeadlineError:
+        job = self._job
+        ranks = job.scheduler.holders() or {job.runner.scheduler_rank}
+        return DeadlineError(
+            f"{job.opening.request} had no index for {job.channel.timeout:g} s, waiting for "
+            f"{name_ranks(ranks)}. Iterating again goes on waiting.",
+            ranks=ranks,
+        )
