@@ -29,13 +29,12 @@ from asyncobj._errors import ClosedError, name_ranks
 from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
     Action,
-    Collective,
     Contribution,
     Encoded,
     Failure,
+    Receive,
     Received,
     Request,
-    Send,
 )
 from asyncobj._runtime import call_site, trace, workers
 from asyncobj._runtime.failures import Failed, describe, detach
@@ -84,7 +83,7 @@ class Call(Promise):
         self.options = options
         self.caller = caller or devices.caller()
         self.is_blocking = is_blocking
-        self.is_withdrawable = not isinstance(action, (Collective, Send))
+        self.is_withdrawable = type(action) is Receive
         self._builder = builder
         self._thread = threading.get_ident()
         if trace.is_wanted():
@@ -161,8 +160,6 @@ class Call(Promise):
             self._start_unpickling()
         elif isinstance(received, Exception):
             self._end(Outcome(failed=Failed(received)))
-        elif isinstance(received, int):
-            self._end(Outcome(received))
         else:
             self._load(received)
 

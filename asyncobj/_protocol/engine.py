@@ -20,12 +20,10 @@ from asyncobj._protocol.requests import (
     Collective,
     Content,
     Contribution,
-    IndexRequest,
     Receive,
     Request,
     Send,
 )
-from asyncobj._protocol.shares import Shares
 
 
 class Engine:
@@ -37,7 +35,6 @@ class Engine:
         self.collectives = Collectives(rank, size, introduction, self.effects, self.losses)
         self.outbox = Outbox(rank, size, self.effects, self.losses)
         self.mailbox = Mailbox(rank, size, self.effects, self.losses)
-        self.shares = Shares(rank, size, self.effects, self.losses)
         self._deadlines = Deadlines(rank, size, self.effects, self.collectives, self.mailbox)
 
     def take_effects(self) -> list[Effect]:
@@ -57,14 +54,10 @@ class Engine:
                 self.collectives.start(request, action, contribution, is_written)
                 if action.opens:
                     self.mailbox.configure(action.opens)
-                    if action.length is not None:
-                        self.shares.open(action.opens.number, action.length)
             case Send() as action:
                 self.outbox.start(request, action, contribution)
             case Receive() as action:
                 self.mailbox.start(request, action)
-            case IndexRequest() as action:
-                self.shares.start(request, action)
 
     def count_finished(self, request: Request, contribution: Contribution) -> None:
         """Take, in place of `start`, a collective or a send that has ended ahead of the engine."""
@@ -76,8 +69,7 @@ class Engine:
     def withdraw(self, request: Request, message: Message | None) -> None:
         """A receive is no longer wanted. `message` is what it was given, if anything."""
         self.effects.append(Release(request))
-        receiver = self.mailbox if isinstance(request.action, Receive) else self.shares
-        receiver.withdraw(request, message)
+        self.mailbox.withdraw(request, message)
 
     def receive(self, peer: int, frame: Frame) -> None:
         match frame:
@@ -93,8 +85,6 @@ class Engine:
                 self.outbox.on_decline(peer, frame)
             case frames.Credit():
                 self.outbox.on_credit(peer, frame)
-            case frames.Ask() | frames.Grant() | frames.Handover():
-                self.shares.on_frame(peer, frame)
             case frames.Lost():
                 if self.losses.hear(frame):
                     self.collectives.abort_doomed()
@@ -125,8 +115,6 @@ class Engine:
                 self.collectives.on_sent(peer, frame)
             case frames.Envelope() | frames.Body():
                 self.outbox.on_sent(peer, frame.number)
-            case frames.Handover():
-                self.shares.on_sent(peer, frame)
 
     def linked(self, peer: int) -> None:
         self.losses.link(peer)
@@ -137,7 +125,6 @@ class Engine:
         self.collectives.on_lost(peer)
         self.outbox.on_lost(peer)
         self.mailbox.on_lost(peer)
-        self.shares.on_lost(peer)
 
     def tick(self, now: float) -> None:
         self._deadlines.tick(now)
@@ -147,8 +134,6 @@ class Engine:
 
     def waiting_for(self, request: Request) -> set[int]:
         """Return the ranks that hold a request up. This only reads, so any thread may ask."""
-        if isinstance(request.action, IndexRequest):
-            return self.shares.waiting_for(request)
         if not isinstance(request.action, Collective):
             return peers_of(request, self.rank, self.size)
         call = self.collectives.by_request.get(request)

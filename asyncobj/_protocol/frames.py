@@ -86,29 +86,6 @@ class Credit(NamedTuple):
     nbytes: int
 
 
-class Ask(NamedTuple):
-    """Takes a rank's `IndexRequest` to the coordinator of a share."""
-
-    channel: int
-    intent: int
-    granted: int
-
-
-class Grant(NamedTuple):
-    """Answers an Ask with an index, or with none to a rank that leaves."""
-
-    channel: int
-    granted: int
-
-
-class Handover(NamedTuple):
-    """A coordinator's last frame. The data is the rest of the share's state, as JSON."""
-
-    channel: int
-    next_index: int
-    data: bytes
-
-
 MAIL = 1  # The channel of every message's payload, whose `turn` is the message's number.
 
 
@@ -121,7 +98,7 @@ class AddressedPayload(NamedTuple):
     payload: Payload
 
 
-Frame = Sizes | Lost | Envelope | Accept | Decline | Body | Credit | Ask | Grant | Handover
+Frame = Sizes | Lost | Envelope | Accept | Decline | Body | Credit
 
 
 def encode_text(text: str) -> bytes:

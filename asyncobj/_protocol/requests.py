@@ -1,6 +1,5 @@
 """What a rank asks of a transport, and the forms in which objects go in and come out."""
 
-import enum
 import functools
 import hashlib
 from collections.abc import Mapping
@@ -11,7 +10,6 @@ from asyncobj._protocol.operations import FORFEIT, Operation
 
 EVERYONE = -1  # The destination of an object that goes to every rank.
 ANY_SIGNATURE = 0  # A forfeit's signature.
-NO_INDEX = -1
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
 MAX_INLINE = 257 * 1024  # This admits 256 KiB of data with its pickle.
@@ -63,22 +61,7 @@ class Receive(NamedTuple):
     needs: frozenset[int] = frozenset()
 
 
-class Intent(enum.IntEnum):
-    TAKE = 1  # The rank wants the next index.
-    KEEP = 2  # Its program has been given the index `granted`.
-    RETURN = 3  # The indices that its withdrawn requests were given are for any rank.
-    LEAVE = 4  # It wants no more, and the others go on.
-    STOP = 5  # It wants no more, and nobody else is to get any.
-
-
-class IndexRequest(NamedTuple):
-    """A rank's step in a share. Its outcome is an index, or NO_INDEX."""
-
-    intent: Intent
-    granted: int = NO_INDEX
-
-
-Action = Collective | Send | Receive | IndexRequest
+Action = Collective | Send | Receive
 
 
 class _RequestFields(NamedTuple):
@@ -136,7 +119,7 @@ Encoded = bytes | Payload
 Contribution = Mapping[int, Encoded] | Failure  # What a rank sends, by destination.
 # What came from one source. An exception is that of the backend which was to bring it.
 Content = Encoded | Failure | Refusal | Exception
-Received = Mapping[int, Content] | int | Exception  # What came by source, an index, or an error.
+Received = Mapping[int, Content] | Exception  # What came by source, or an error.
 
 
 def inline_limit(action: Action, size: int) -> int:
@@ -149,7 +132,7 @@ def inline_limit(action: Action, size: int) -> int:
 
 def describe_terms(action: Collective, weights_only: bool) -> str:
     """Spell out all that the ranks of a collective must agree on."""
-    terms = [f"root={action.root}"] if action.operation.has_root else []
+    terms = [f"root={action.root}"] if action.operation.has_root or action.root else []
     if action.length is not None:
         terms.append(f"{action.length} items")
     if weights_only:
