@@ -21,7 +21,7 @@ from tests.support.namespaces import Cable, Network
 
 TIME_LIMIT = 1800
 BY_NAME = {suite.__name__: suite for suite in SUITES}
-WITH_MPI = ("forms", "objects", "operations", "scale")
+WITH_MPI = ("forms", "objects", "operations", "streaming", "scale")
 MPI_LINKS = {"shm": "vader,self", "tcp": "tcp,self"}
 
 
@@ -72,10 +72,10 @@ def report(args, row):
     def show(value):
         return f"{value * 1e3:.3f} ms" if row["unit"] == "s" else f"{value:.2f}x"
 
-    sides = [
-        side for side in ("asyncobj", "awaited", "torch", "mpi4py", "pkl5", "floor") if side in row
-    ]
-    gain = f"{row['torch'] / row['asyncobj']:5.1f}x" if "torch" in row else " " * 6
+    sides = [side for side in row if side not in ("suite", "ranks", "case", "unit")]
+    gain = (
+        f"{row['torch'] / row['asyncobj']:5.1f}x" if {"torch", "asyncobj"} <= set(row) else " " * 6
+    )
     cells = ", ".join(f"{side} {show(row[side])}" for side in sides)
     print(f"{row['ranks']:3} ranks  {row['case']:<48} {gain}  {cells}", flush=True)
     if args.json:
@@ -151,4 +151,5 @@ def main():
             launch(args, suite, size)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,8 @@
 """The measurements. Each suite runs on every rank and yields (case, unit, value by side)."""
 
 import asyncio
+import contextlib
+import multiprocessing
 import os
 import random
 import statistics
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -316,32 +319,76 @@ def copies(bench):
 
 
 def sharing(bench):
-    """`map` with every fourth item 20 times slower; floor is the ideal, torch a static split."""
-    channel = _channel(bench)
-    pauses = [0.1 if index % 4 == 0 else 0.005 for index in range(160)]
+    """Uneven items; floor is the work over the ranks, and torch a static split."""
+    uneven = [0.1 if index % 4 == 0 else 0.005 for index in range(160)]
+    cases = {
+        "every fourth of 160 items 20 times slower": uneven,
+        "the same after 5,000 instant items": [0] * 5000 + uneven,
+        "800 items, which take the root 20 times longer": uneven,
+    }
+    for case, pauses in cases.items():
+        if "root" in case:
+            fn, ideal = (
+                partial(workloads.pause_by_rank, bench.rank),
+                160 / (10 + 200 * (bench.size - 1)),
+            )
+            pauses, ideal = pauses * 5, ideal * 5
+        else:
+            fn, ideal = workloads.pause, sum(pauses) / bench.size
 
-    def work(pause):
-        time.sleep(pause)
-        return pause
+        def static(fn=fn, pauses=pauses):
+            mine = [fn(pause) for pause in pauses[bench.rank :: bench.size]]
+            dist.all_gather_object(out := [None] * bench.size, mine)
+            everyones = [out[i % bench.size][i // bench.size] for i in range(len(pauses))]
+            return None if bench.rank else everyones
 
-    def static():
-        mine = [work(pause) for pause in pauses[bench.rank :: bench.size]]
-        dist.all_gather_object(out := [None] * bench.size, mine)
-        return [out[index % bench.size][index // bench.size] for index in range(len(pauses))]
-
-    sides = {"asyncobj": lambda: channel.map(work, pauses, root=None).wait(), "torch": static}
-    ideal = sum(pauses) / bench.size + max(pauses)
-    yield "160 items", "s", bench.race(sides, pauses) | {"floor": ideal}
+        sides = _job_sides(bench, fn, pauses) | ({"torch": static} if pauses is uneven else {})
+        yield case, "s", bench.race(sides, None if bench.rank else pauses) | {"floor": ideal}
 
     def draw():
         # Rank 0 hands the indices out, and here it takes none until the others have had them all.
-        share, began = channel.share(range(3000)), time.perf_counter()
+        share, began = _channel(bench).share(range(3000)), time.perf_counter()
         count = sum(1 for _ in share) if bench.rank else 1
         took = time.perf_counter() - began
-        channel.barrier().wait()
+        _channel(bench).barrier().wait()
         return bench.slowest(took / count)
 
-    yield "handing out one item", "s", {"asyncobj": statistics.median(draw() for _ in range(5))}
+    yield "one index of a share", "s", {"asyncobj": statistics.median(draw() for _ in range(5))}
+
+
+def _job_sides(bench, fn, items):
+    channel = _channel(bench)
+    return {
+        "map": lambda: channel.map(fn, items).wait(),
+        "imap": lambda: [result for _, result in channel.imap(fn, items)] or None,
+    }
+
+
+def streaming(bench):
+    """20,000 trivial items beside two pools of as many processes, and the root's peak memory."""
+    items = list(range(20_000))
+
+    def on_root(call):
+        return lambda: None if bench.rank else list(call())
+
+    def executor():
+        from mpi4py.futures import MPICommExecutor
+
+        with MPICommExecutor(bench.mpi) as pool:
+            return pool and list(pool.map(abs, items))
+
+    context = multiprocessing.get_context("spawn")
+    with contextlib.nullcontext() if bench.rank else context.Pool(bench.size) as pool:
+        sides = _job_sides(bench, abs, items) | {
+            "Pool.map": on_root(lambda: pool.map(abs, items)),
+            "Pool.imap": on_root(lambda: pool.imap(abs, items)),
+        }
+        sides |= {"mpi4py": executor} if bench.mpi else {}
+        yield "20,000 items", "s", bench.race(sides, None if bench.rank else items)
+    for count in (100_000, 1_000_000):
+        stream = lambda count=count: deque(_channel(bench).imap(abs, range(count)), maxlen=1)  # noqa: E731
+        peak = bench.slowest(bench.peak_bytes(stream) * (bench.rank == 0))
+        yield f"the root's peak MiB for {count:,} items", "x", {"imap": peak / MIB}
 
 
 def startup(bench):
@@ -383,6 +430,7 @@ SUITES = {
     operations: (2,),
     overlap: (4,),
     sharing: (4,),
+    streaming: (2,),
     startup: (1,),
     machines: (8,),
     busy: (2,),

@@ -1,5 +1,7 @@
 """The objects that the benchmarks send, and each library's way of sending them."""
 
+import time
+
 import numpy as np
 import torch
 
@@ -131,3 +133,14 @@ def expected(operation, obj, rank, size):
     """Return what `operations` gives when every rank has the same `obj`."""
     everyones = [obj] * size
     return {"all_gather": everyones, "gather": None if rank else everyones}.get(operation, [obj])
+
+
+def pause(seconds):
+    if seconds:
+        time.sleep(seconds)
+    return seconds
+
+
+def pause_by_rank(rank, item):
+    time.sleep(0.005 if rank else 0.1)
+    return item
