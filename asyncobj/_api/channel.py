@@ -21,7 +21,7 @@ from asyncobj._api.handle import (
     context_for,
     handle_for,
 )
-from asyncobj._api.reductions import Op, combiner
+from asyncobj._api.reductions import Op, combiner, name_of
 from asyncobj._api.start import (
     Checked,
     collective,
@@ -602,9 +602,11 @@ class Channel(ChannelBase):
     def _reduction(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, op: Op
     ) -> Future[Any]:
-        def check(_: Handle, session: Session) -> Checked:
+        def check(handle: Handle, session: Session) -> Checked:
             sources = range(session.rank + 1) if row is table.SCAN else None
-            return collective(session, row, obj, root, results.reduction(combiner(op), sources))
+            builder = results.reduction(combiner(op), sources)
+            action, objects, _ = collective(session, row, obj, root, builder)
+            return action._replace(op=name_of(op)), objects, builder
 
         return start(self, row.name, timeout, check)
 

@@ -21,16 +21,22 @@ _LEAF_TYPES = (numbers.Number, torch.Tensor, np.ndarray, np.generic)
 
 def combiner(op: Op) -> Callable[[Objects], object]:
     """Return the function that makes one object out of each rank's."""
-    # A ReduceOp is callable too, so being callable does not tell the two kinds apart.
+    if name := name_of(op):
+        return lambda objects: _combine(_BY_NAME[name], objects, "")
+    if not callable(op):
+        raise TypeError(f"op must be a function of two objects or a ReduceOp, not {op!r}")
+    function: Any = _add if op is operator.add else op
+    return lambda objects: functools.reduce(function, objects.values())
+
+
+def name_of(op: Op) -> str:
+    """Return a ReduceOp's name, or "" for a function. A ReduceOp is callable too."""
     if not isinstance(op, (ReduceOp, ReduceOp.RedOpType)):
-        if not callable(op):
-            raise TypeError(f"op must be a function of two objects or a ReduceOp, not {op!r}")
-        function: Any = _add if op is operator.add else op
-        return lambda objects: functools.reduce(function, objects.values())
-    kind = op if isinstance(op, ReduceOp.RedOpType) else op.op  # type: ignore[attr-defined]
-    if kind.name not in _BY_NAME:
-        raise ValueError(f"op must be one of ReduceOp.{', '.join(_BY_NAME)}, not {kind.name}")
-    return lambda objects: _combine(_BY_NAME[kind.name], objects, "")
+        return ""
+    name: str = (op if isinstance(op, ReduceOp.RedOpType) else op.op).name  # type: ignore[attr-defined]
+    if name not in _BY_NAME:
+        raise ValueError(f"op must be one of ReduceOp.{', '.join(_BY_NAME)}, not {name}")
+    return name
 
 
 def _add(first: Any, second: Any) -> object:

@@ -172,7 +172,7 @@ def _forfeit_on_host(_: Handle, session: Session) -> Action | None:
 
 def collective(
     session: Session, operation: Operation, obj: object, root: object, builder: Builder
-) -> Checked:
+) -> tuple[Collective, Mapping[int, object], Builder]:
     """Check a collective in which this rank gives `obj`, if the operation's row says so."""
     root = checks.index(root, "root", session.size)
     objects: dict[int, object] = {}

@@ -8,6 +8,7 @@ from asyncobj._errors import MismatchError, PeerLostError, RemoteError, name_ran
 from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
     ANY_SIGNATURE,
+    REDUCE_OPS,
     Collective,
     Content,
     Failure,
@@ -33,7 +34,9 @@ class Loss(NamedTuple):
 
 
 def signatures_agree(signatures: Iterable[int]) -> bool:
-    return len({*signatures, ANY_SIGNATURE}) <= 2
+    """Signatures that agree can be merged by a bitwise or."""
+    parts = [divmod(signature, 2 ** len(REDUCE_OPS)) for signature in set(signatures)]
+    return all(len({*column, ANY_SIGNATURE}) <= 2 for column in zip(*parts, strict=True))
 
 
 def describe_call(request: Request, action: Collective) -> str:

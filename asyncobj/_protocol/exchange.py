@@ -26,8 +26,8 @@ class Exchange:
         if frame.signature != self.signature:
             if not signatures_agree([self.signature, frame.signature]):
                 self._parts.append(Part(Kind.DISAGREED, self._rank, EVERYONE))
-            # A rank that forfeits speaks for the first real call that it hears of.
-            self.signature = self.signature or frame.signature
+            else:  # A rank that has left a term open speaks for those that have not.
+                self.signature |= frame.signature
 
     def advance(self) -> dict[int, list[Part]]:
         """Take the next step, once nobody is unheard. Return what to send to each neighbour."""

@@ -10,6 +10,7 @@ from asyncobj._protocol.operations import FORFEIT, Operation
 
 EVERYONE = -1  # The destination of an object that goes to every rank.
 ANY_SIGNATURE = 0  # A forfeit's signature.
+REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")  # Each has one low bit of a signature.
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
 MAX_INLINE = 257 * 1024  # This admits 256 KiB of data with its pickle.
@@ -42,6 +43,7 @@ class Collective(NamedTuple):
     keeps_own: bool = True  # Whether this rank wants a copy of what it sends to everyone.
     opens: Context | None = None
     length: int | None = None  # The number of items to share out, on which ranks must agree.
+    op: str = ""  # One of REDUCE_OPS. A function has no name, and agrees with any.
 
 
 class Send(NamedTuple):
@@ -135,6 +137,8 @@ def describe_terms(action: Collective, weights_only: bool) -> str:
     terms = [f"root={action.root}"] if action.operation.has_root or action.root else []
     if action.length is not None:
         terms.append(f"{action.length} items")
+    if action.op:
+        terms.append(f"op={action.op}")
     if weights_only:
         terms.append("weights_only=True")
     return f"{action.operation.name}({', '.join(terms)})"
@@ -143,7 +147,11 @@ def describe_terms(action: Collective, weights_only: bool) -> str:
 def signature(action: Collective, weights_only: bool) -> int:
     if action.operation is FORFEIT:
         return ANY_SIGNATURE
-    return _hash_terms(action.operation.name, action.root, action.length, weights_only)
+    return _hash_terms(action.operation.name, action.root, action.length, weights_only, action.op)
 
 
-_hash_terms = functools.lru_cache(maxsize=1024)(digest)
+@functools.lru_cache(maxsize=1024)
+def _hash_terms(name: str, root: int, length: int | None, weights_only: bool, op: str) -> int:
+    bits = len(REDUCE_OPS)
+    op_bit = 1 << REDUCE_OPS.index(op) if op else 0
+    return digest(name, root, length, weights_only) >> bits << bits | op_bit

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.distributed import ReduceOp
 
-from asyncobj import Channel
+from asyncobj import Channel, MismatchError
 from tests.support.ranks import on_ranks
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
@@ -128,3 +128,16 @@ def test_other_ops_and_leaves_are_refused():
         Channel().scan(1, "sum")
     with pytest.raises(TypeError, match=r"obj\['name'\] is a str"):
         Channel().reduce({"name": "run"}, ReduceOp.MAX).wait()
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "reduce", "scan"])
+@both_transports
+@on_ranks(4)
+def test_two_different_reduce_ops_are_a_mismatch(rank, size, transport, call):
+    reduction = getattr(Channel(transport=transport), call)
+    # A function cannot be compared across ranks, so it pairs with any op.
+    total = reduction(1, [operator.add, ReduceOp.SUM][rank % 2]).wait()
+    assert total == {"all_reduce": 4, "reduce": None if rank else 4, "scan": rank + 1}[call]
+    with pytest.raises(MismatchError, match=r"(?s)op=SUM.*op=MAX") as caught:
+        reduction(1, [operator.add, ReduceOp.SUM, ReduceOp.SUM, ReduceOp.MAX][rank]).wait()
+    assert 3 in caught.value.ranks
