@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
+from asyncobj._api.arithmetic import BY_NAME, Leaves
 from asyncobj._call.results import Objects
 
 Op = Callable[[Any, Any], Any] | ReduceOp | ReduceOp.RedOpType
-_Leaves = Callable[[list[Any]], object]
 
 _LEAF_TYPES = (numbers.Number, torch.Tensor, np.ndarray, np.generic)
 
@@ -22,7 +22,7 @@ _LEAF_TYPES = (numbers.Number, torch.Tensor, np.ndarray, np.generic)
 def combiner(op: Op) -> Callable[[Objects], object]:
     """Return the function that makes one object out of each rank's."""
     if name := name_of(op):
-        return lambda objects: _combine(_BY_NAME[name], objects, "")
+        return lambda objects: _combine(BY_NAME[name], objects, "")
     if not callable(op):
         raise TypeError(f"op must be a function of two objects or a ReduceOp, not {op!r}")
     function: Any = _add if op is operator.add else op
@@ -34,8 +34,8 @@ def name_of(op: Op) -> str:
     if not isinstance(op, (ReduceOp, ReduceOp.RedOpType)):
         return ""
     name: str = (op if isinstance(op, ReduceOp.RedOpType) else op.op).name  # type: ignore[attr-defined]
-    if name not in _BY_NAME:
-        raise ValueError(f"op must be one of ReduceOp.{', '.join(_BY_NAME)}, not {name}")
+    if name not in BY_NAME:
+        raise ValueError(f"op must be one of ReduceOp.{', '.join(BY_NAME)}, not {name}")
     return name
 
 
@@ -52,7 +52,7 @@ def _add(first: Any, second: Any) -> object:
     return first + second
 
 
-def _combine(leaves: _Leaves, objects: Objects, path: str) -> object:
+def _combine(leaves: Leaves, objects: Objects, path: str) -> object:
     (first_rank, first), *others = objects.items()
     for rank, other in others:
         if difference := _difference(first, other, path):
@@ -95,32 +95,3 @@ def _outline(obj: object) -> str:
         shape = tuple(getattr(obj, "shape", ()))
         return f"of shape {shape}" if shape else "a number"
     return "a dict" if isinstance(obj, dict) else f"a {type(obj).__name__}"
-
-
-def _average(leaves: list[Any]) -> object:
-    # Dividing last is more exact, but a sum of booleans, bytes or half floats would overflow.
-    if any(getattr(leaf, "itemsize", 8) < 4 for leaf in leaves):
-        return functools.reduce(operator.add, [leaf / len(leaves) for leaf in leaves])
-    return functools.reduce(operator.add, leaves) / len(leaves)
-
-
-def _extreme(name: str, is_better: Callable[[Any, Any], bool]) -> _Leaves:
-    def pick(first: Any, second: Any) -> object:
-        if tensors := [leaf for leaf in (first, second) if isinstance(leaf, torch.Tensor)]:
-            pair = (torch.as_tensor(leaf, device=tensors[0].device) for leaf in (first, second))
-            return getattr(torch, name)(*pair)
-        if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-            return getattr(np, name)(first, second)
-        # A NaN wins, as it does in a tensor.
-        return second if is_better(second, first) or second != second else first
-
-    return functools.partial(functools.reduce, pick)
-
-
-_BY_NAME: dict[str, _Leaves] = {
-    "SUM": functools.partial(functools.reduce, operator.add),
-    "AVG": _average,
-    "PRODUCT": functools.partial(functools.reduce, operator.mul),
-    "MIN": _extreme("minimum", operator.lt),
-    "MAX": _extreme("maximum", operator.gt),
-}

@@ -1,6 +1,7 @@
 """scan, and torch's ReduceOp over nested objects."""
 
 import collections
+import itertools
 import math
 import operator
 import re
@@ -141,3 +142,37 @@ def test_two_different_reduce_ops_are_a_mismatch(rank, size, transport, call):
     with pytest.raises(MismatchError, match=r"(?s)op=SUM.*op=MAX") as caught:
         reduction(1, [operator.add, ReduceOp.SUM, ReduceOp.SUM, ReduceOp.MAX][rank]).wait()
     assert 3 in caught.value.ranks
+
+
+@on_ranks(3)
+def test_the_mean_of_equal_values_is_that_value(rank, size):
+    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+    values = [0.1, 1 / 3, 7.7, -math.inf]
+    mine = [torch.tensor([*values, torch.finfo(dtype).max], dtype=dtype) for dtype in floats]
+    mine += [np.array([*values, np.finfo(kind).max], kind) for kind in ("f2", "f4", "f8")]
+    integers = [torch.tensor([2**30, 2**31 - 1], dtype=torch.int32), np.array([2**62, 1])]
+    numbers = [0.1, 1.7e308, 2**60 + 1, np.float16(60000), np.int32(2**30)]
+    means = Channel().all_reduce((mine, integers, numbers), ReduceOp.AVG).wait()
+    for mean, leaf in zip(means[0] + means[1], mine + integers, strict=True):
+        assert mean.tolist() == leaf.tolist()
+    assert [mean.dtype for mean in means[0]] == [leaf.dtype for leaf in mine]
+    assert means[2] == numbers and type(means[2][3]) is np.float16
+
+
+@on_ranks(3)
+def test_the_mean_of_unequal_values_is_accumulated_wide(rank, size):
+    large = [1.5e308, 1.5e308, 0.0][rank]
+    mine = [large, np.array(large), torch.tensor(large, dtype=torch.float64)]
+    mine += [torch.tensor(2**30 + 3 * rank, dtype=torch.int32), torch.tensor(rank)]
+    mine += [torch.tensor([rank * 1.0]).to_sparse()]
+    *means, sparse = Channel().all_reduce(mine, ReduceOp.AVG).wait()
+    assert list(map(float, means)) == [1e308, 1e308, 1e308, 2**30 + 3, 1]
+    assert means[-1].dtype == torch.float32 and sparse.to_dense().tolist() == [1]
+
+
+@on_ranks(3)
+def test_booleans_count_as_0_and_1_in_any_order(rank, size):
+    for order in itertools.permutations([np.True_, np.True_, 1]):
+        assert Channel().all_reduce(order[rank], ReduceOp.SUM).wait() == 3
+    flags = [True, np.array([True]), torch.tensor([True])]
+    assert Channel().all_reduce(flags, ReduceOp.SUM).wait() == [3, 3, 3]
