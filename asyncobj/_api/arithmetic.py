@@ -37,7 +37,9 @@ def _average(leaves: list[Any]) -> object:
         return quotient if (quotient := leaves[0] / 1) == leaves[0] else leaves[0]
     total = _total(leaves)
     has_overflowed = isinstance(total, float) and abs(total) == float("inf")
-    return _total([leaf / len(leaves) for leaf in leaves]) if has_overflowed else total / len(leaves)
+    return (
+        _total([leaf / len(leaves) for leaf in leaves]) if has_overflowed else total / len(leaves)
+    )
 
 
 def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -66,7 +68,9 @@ def _corrected(library: Any, mean: Any, wide: list[Any]) -> Any:
     """Even the widest sum can overflow, or round so that equal values have another mean."""
     divided_first = _total([leaf / len(wide) for leaf in wide])
     are_equal = functools.reduce(operator.and_, [leaf == wide[0] for leaf in wide])
-    return library.where(are_equal, wide[0], library.where(library.isinf(mean), divided_first, mean))
+    return library.where(
+        are_equal, wide[0], library.where(library.isinf(mean), divided_first, mean)
+    )
 
 
 def _extreme(name: str, is_better: Callable[[Any, Any], bool]) -> Leaves:

@@ -284,7 +284,7 @@ class Channel(ChannelBase):
         Args:
             obj: this rank's object.
             op: a function of two objects, or torch's `ReduceOp.SUM`, `AVG`, `PRODUCT`, `MIN` or
-                `MAX`, which apply leaf by leaf through dicts, lists and tuples.
+                `MAX`, which apply leaf by leaf through mappings, dataclasses, lists and tuples.
             timeout: overrides the channel's.
 
         Returns:

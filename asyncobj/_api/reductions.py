@@ -1,10 +1,12 @@
-"""Torch's ReduceOp, applied leaf by leaf through dicts, lists and tuples."""
+"""Torch's ReduceOp, applied leaf by leaf through mappings, dataclasses, lists and tuples."""
 
 import copy
+import dataclasses
 import functools
 import numbers
 import operator
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -53,38 +55,74 @@ def _add(first: Any, second: Any) -> object:
 
 
 def _combine(leaves: Leaves, objects: Objects, path: str) -> object:
+    parts = {rank: _parts(obj) for rank, obj in objects.items()}
+    if all(isinstance(obj, Counter) for obj in objects.values()):
+        zeros = {key: _zero_like(count) for part in parts.values() for key, count in part.items()}
+        parts = {rank: zeros | part for rank, part in parts.items()}
     (first_rank, first), *others = objects.items()
     for rank, other in others:
-        if difference := _difference(first, other, path):
+        if difference := _difference(first, other, parts[first_rank], parts[rank], path):
             raise ValueError(f"rank {rank}'s object differs from rank {first_rank}'s: {difference}")
-
-    def at(key: object) -> object:
-        parts = {rank: obj[key] for rank, obj in objects.items()}
-        return _combine(leaves, parts, f"{path}[{key!r}]")
-
-    if isinstance(first, dict):
-        # One dict may stand in two places, so the original must stay as it is.
-        combined = copy.copy(first)
-        for key in first:
-            combined[key] = at(key)
-        return combined
-    if isinstance(first, (list, tuple)):
-        items = [at(position) for position in range(len(first))]
-        kind: Any = type(first)
-        return kind(*items) if hasattr(first, "_fields") else kind(items)
-    if not isinstance(first, _LEAF_TYPES):
+    if first is None:
+        return None
+    if isinstance(first, _LEAF_TYPES):
+        return leaves(list(objects.values()))
+    if not isinstance(first, (Mapping, list, tuple)) and not _is_record(first):
         raise TypeError(
             f"a ReduceOp needs numbers, tensors or arrays, but obj{path} is {_outline(first)}"
         )
-    return leaves(list(objects.values()))
+    combined = {}
+    for key in parts[first_rank]:
+        step = f".{key}" if _is_record(first) else f"[{key!r}]"
+        at_key = {rank: part[key] for rank, part in parts.items()}
+        combined[key] = _combine(leaves, at_key, path + step)
+    return _rebuilt(first, combined)
 
 
-def _difference(first: Any, other: Any, path: str) -> str | None:
-    if isinstance(first, dict) and isinstance(other, dict):
-        if odd := [key for key in (*first, *other) if (key in first) != (key in other)]:
-            return f"it {'lacks' if odd[0] in first else 'also has'} the key obj{path}[{odd[0]!r}]"
-    elif _outline(first) != _outline(other):
+def _is_record(obj: object) -> bool:
+    is_instance = dataclasses.is_dataclass(obj) and not isinstance(obj, type)
+    return is_instance and not isinstance(obj, (Mapping, list, tuple))
+
+
+def _parts(obj: Any) -> dict[Any, Any]:
+    if isinstance(obj, Mapping):
+        return dict(obj.items())  # Iterating a TensorDict would give its rows, and not its keys.
+    if isinstance(obj, (list, tuple)):
+        return dict(enumerate(obj))
+    fields = dataclasses.fields(obj) if _is_record(obj) else ()
+    return {field.name: getattr(obj, field.name) for field in fields}
+
+
+def _rebuilt(model: Any, parts: dict[Any, Any]) -> object:
+    """One container may stand in two places, so `model` must stay as it is."""
+    kind = type(model)
+    if isinstance(model, (list, tuple)):
+        return kind(*parts.values()) if hasattr(model, "_fields") else kind(parts.values())
+    if isinstance(model, Mapping) and not isinstance(model, MutableMapping):
+        return kind(parts)
+    # A shallow copy of another class may share the dict that holds its items.
+    rebuilt = copy.copy(model) if isinstance(model, dict) else copy.deepcopy(model)
+    for key, value in parts.items():
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # The dataclass may be frozen.
+    return rebuilt
+
+
+def _zero_like(count: object) -> object:
+    if isinstance(count, torch.Tensor):
+        return torch.zeros_like(count)
+    return np.zeros_like(count) if isinstance(count, np.ndarray) else 0
+
+
+def _difference(
+    first: object, other: object, keys: dict[Any, Any], other_keys: dict[Any, Any], path: str
+) -> str | None:
+    if _outline(first) != _outline(other):
         return f"obj{path} is {_outline(other)}, not {_outline(first)}"
+    if odd := [key for key in (*keys, *other_keys) if (key in keys) != (key in other_keys)]:
+        return f"it {'lacks' if odd[0] in keys else 'also has'} the key obj{path}[{odd[0]!r}]"
     return None
 
 
@@ -94,4 +132,4 @@ def _outline(obj: object) -> str:
     if isinstance(obj, _LEAF_TYPES):
         shape = tuple(getattr(obj, "shape", ()))
         return f"of shape {shape}" if shape else "a number"
-    return "a dict" if isinstance(obj, dict) else f"a {type(obj).__name__}"
+    return "a dict" if isinstance(obj, Mapping) else f"a {type(obj).__name__}"

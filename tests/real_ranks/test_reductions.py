@@ -1,6 +1,7 @@
 """scan, and torch's ReduceOp over nested objects."""
 
 import collections
+import dataclasses
 import itertools
 import math
 import operator
@@ -176,3 +177,57 @@ def test_booleans_count_as_0_and_1_in_any_order(rank, size):
         assert Channel().all_reduce(order[rank], ReduceOp.SUM).wait() == 3
     flags = [True, np.array([True]), torch.tensor([True])]
     assert Channel().all_reduce(flags, ReduceOp.SUM).wait() == [3, 3, 3]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    loss: float
+    extra: object = None
+
+
+class ReadOnly(collections.abc.Mapping):
+    def __init__(self, data):
+        self.data = dict(data)
+
+    def __getitem__(self, key):
+        return self.data[key]
+
+    def __iter__(self):
+        return iter(self.data)
+
+    def __len__(self):
+        return len(self.data)
+
+
+@on_ranks(3)
+def test_containers_keep_their_types(rank, size):
+    def make(n):
+        twice = collections.UserDict(a=n)
+        return Scores(n, [twice, twice, ReadOnly({"b": Scores(n)})])
+
+    total = Channel().all_reduce(make(rank + 1), ReduceOp.SUM).wait()
+    assert total == make(6)
+    assert list(map(type, total.extra)) == [collections.UserDict] * 2 + [ReadOnly]
+    with pytest.raises(ValueError, match=r"obj\.extra is a number, not a NoneType"):
+        Channel().all_reduce(Scores(1, rank or None), ReduceOp.SUM).wait()
+
+
+@on_ranks(3)
+def test_a_key_that_a_counter_lacks_counts_as_0(rank, size):
+    mine = collections.Counter(["aab", "bc", ""][rank])
+    for op, expected in [("SUM", [2, 2, 1]), ("MIN", [0, 0, 0]), ("AVG", [2 / 3, 2 / 3, 1 / 3])]:
+        total = Channel().all_reduce(mine, getattr(ReduceOp, op)).wait()
+        assert type(total) is collections.Counter
+        assert dict(total) == dict(zip("abc", expected, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_locked", [False, True])
+@on_ranks(3)
+def test_a_tensor_dict(rank, size, is_locked):
+    from tensordict import TensorDict
+
+    mine = TensorDict({"hits": torch.tensor([rank, 2]), "val": {"loss": torch.ones(2) * rank}}, [2])
+    mean = Channel().all_reduce(mine.lock_() if is_locked else mine, ReduceOp.AVG).wait()
+    assert type(mean) is type(mean["val"]) is TensorDict and mean.batch_size == (2,)
+    assert (mean["hits"].tolist(), mean["val", "loss"].tolist()) == ([1, 2], [1, 1])
