@@ -1,5 +1,6 @@
 """The code of docs/recipes.md, as it stands there."""
 
+import asyncio
 import re
 
 import pytest
@@ -7,9 +8,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from asyncobj import Channel, PeerLostError
+from asyncobj import Channel, PeerLostError, RemoteError
 from tests.support.launch import ROOT
-from tests.support.ranks import die, on_ranks
+from tests.support.ranks import die, on_ranks, post, until_async
 
 
 def follow(title, **names):
@@ -30,6 +31,52 @@ def test_logging(rank, size):
 def test_evaluation(rank, size):
     names = follow("Evaluate", predict=str.upper, dataset="abcdefg")
     assert names["predictions"] == (None if rank else list("ABCDEFG"))
+
+
+@on_ranks(3)
+def test_a_stream(rank, size):
+    written = {}
+    names = {"read_prompts": lambda: iter("12x4"), "write": written.__setitem__}
+    follow("Evaluate a stream", predict=int, **names)
+    assert rank or (type(written.pop(2)), written) == (RemoteError, {0: 1, 1: 2, 3: 4})
+
+
+@on_ranks(3, fresh=True)
+def test_a_model_that_makes_collectives(rank, size):
+    def model(batch):
+        dist.all_reduce(torch.ones(1))
+        return batch.upper()
+
+    names = follow("Evaluate a model that makes collectives", model=model, batches="abcdefg")
+    assert list(names["outputs"].items()) == ([] if rank else list(enumerate("ABCDEFG")))
+
+
+@on_ranks(3)
+async def test_a_server_whose_clients_give_up(rank, size):
+    async def answer(request):
+        if request % 3 == 0:
+            await until_async(f"{request} gave up")
+        return 100 // (request - 7)
+
+    async def client(request):
+        try:
+            return await asyncio.wait_for(names["ask"](request), None if request % 3 else 0.02)
+        except asyncio.TimeoutError:
+            post(f"{request} gave up")
+        except RemoteError:
+            return "failed"
+
+    names = follow("Serve requests", answer=answer)
+    serving = asyncio.create_task(names["serve"]())
+    if rank == 0:
+        for first in (0, 30):
+            requests = range(first, first + 30)
+            assert await asyncio.gather(*map(client, requests)) == [
+                None if n % 3 == 0 else "failed" if n == 7 else 100 // (n - 7) for n in requests
+            ]
+        names["requests"].put_nowait(None)
+    await serving
+    assert not names["replies"]
 
 
 @on_ranks(3)
