@@ -1,6 +1,8 @@
-"""Generation over prompts of very uneven length. Each rank takes a prompt whenever it is free.
+"""Answers the prompts of a JSON Lines file that only rank 0 has. Run it again to resume.
 
-torchrun --standalone --nproc-per-node 3 examples/generate.py [completions.json]
+torchrun --standalone --nproc-per-node 3 examples/generate.py examples/prompts.jsonl answers.jsonl
+
+Under a launcher that leaves the others running, it also survives the loss of any rank but 0.
 """
 
 import json
@@ -15,31 +17,48 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from asyncobj import Channel
 
 MODEL = "distilbert/distilgpt2"
-TOPICS = ["rain", "chess", "bread", "trains", "owls", "jazz", "maps", "tides", "clocks"]
-# Every fourth prompt is forty times as long as the others.
-PROMPTS = [f"Let me tell you about {t}. " * (1 if i % 4 else 40) for i, t in enumerate(TOPICS)]
 
 
 def load(device):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
 
-    def complete(prompt):
-        inputs = tokenizer(prompt + "The", return_tensors="pt").to(device)
+    def answer(record):
+        inputs = tokenizer(record["prompt"], return_tensors="pt").to(device)
         tokens = model.generate(**inputs, max_new_tokens=8, pad_token_id=tokenizer.eos_token_id)
-        return tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :])
+        text = tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :])
+        return {"id": record["id"], "answer": text}
 
-    return complete
+    return answer
 
 
-def main(path="completions.json"):
-    complete, channel = load(start()), Channel()
-    with tqdm(total=len(PROMPTS), desc="prompts", disable=channel.rank != 0) as bar:
-        completions = channel.map(complete, PROMPTS, progress=bar.update).wait()
-    if channel.rank == 0:
-        Path(path).write_text(json.dumps(completions, indent=1))
-    dist.destroy_process_group()
+def answered_ids(path):
+    """A run that was killed may have left half a line, which is cut off."""
+    with path.open("ab+") as file:
+        file.seek(0)
+        lines = [line for line in file if line.endswith(b"\n")]
+        file.truncate(sum(map(len, lines)))
+    return {json.loads(line)["id"] for line in lines}
+
+
+def main(prompts, answers):
+    answer, channel = load(start()), Channel()
+    options = {"ordered": False, "return_exceptions": True, "max_retries": 1}
+    if channel.rank != 0:
+        return list(channel.imap(answer, **options))
+    done = answered_ids(answers)
+    with prompts.open() as lines:
+        total = sum(1 for _ in lines)
+    with prompts.open() as lines, answers.open("a", buffering=1) as out:
+        todo = (record for record in map(json.loads, lines) if record["id"] not in done)
+        results = channel.imap(answer, todo, **options)
+        for _, result in tqdm(results, "prompts", total, initial=len(done)):
+            if isinstance(result, Exception):  # The next run tries that prompt again.
+                tqdm.write(str(result), file=sys.stderr)
+            else:
+                out.write(json.dumps(result) + "\n")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*map(Path, sys.argv[1:]))
+    dist.destroy_process_group()

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from tests.support.launch import ROOT, torchrun
+from tests.support.launch import ROOT, TIME_LIMIT, started_ranks, torchrun
+from tests.support.ranks import eventually
 
 
 def test_the_readme(tmp_path):
@@ -50,16 +51,33 @@ def test_rollouts():
 def test_generate(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    from generate import PROMPTS, load
+    from generate import load
 
     try:
-        complete = load("cpu")
+        answer = load("cpu")
     except OSError as error:
         pytest.skip(f"the model cannot be had: {error}")
-    output = torchrun(2, "examples/generate.py", tmp_path / "out.json", RES_OPTIONS="")
-    expected = [complete(prompt) for prompt in PROMPTS]
-    assert json.loads((tmp_path / "out.json").read_text()) == expected and len(set(expected)) > 1
-    assert re.search(r"prompts: 100%.* 9/9", output), output
+    prompts, answers = ROOT / "examples" / "prompts.jsonl", tmp_path / "answers.jsonl"
+    expected = [answer(json.loads(line)) for line in prompts.read_text().splitlines()]
+    assert len({record["answer"] for record in expected}) > 1
+
+    def written():
+        lines = answers.read_text().splitlines()
+        return sorted(map(json.loads, lines), key=lambda record: record["id"])
+
+    answers.touch()
+    with started_ranks(3, "examples/generate.py", prompts, answers, RES_OPTIONS="") as ranks:
+        eventually(lambda: answers.read_text().count("\n") >= 3, TIME_LIMIT)
+        ranks[2].kill()
+        assert answers.read_text().count("\n") < len(expected) - 3
+        assert [rank.wait(TIME_LIMIT) for rank in ranks[:2]] == [0, 0]
+    assert written() == expected
+
+    lines = answers.read_text().splitlines(keepends=True)
+    answers.write_text(kept := "".join(lines[:15]) + lines[15][:9])
+    output = torchrun(2, "examples/generate.py", prompts, answers, RES_OPTIONS="")
+    assert written() == expected and answers.read_text().startswith(kept[:-9])
+    assert re.search(r"prompts: 100%.* 24/24", output), output
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Starts whole interpreters, with a time limit."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -42,6 +43,25 @@ def run(*command, cwd=ROOT, **env):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started_ranks(size, *args, **env):
+    """Start ranks with no launcher, so that one may die and leave the others running."""
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env |= {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *args], cwd=ROOT, env=environment(RANK=rank, LOCAL_RANK=rank, **env)
+        )
+        for rank in range(size)
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def run_program(name, folder, limit=25, module="tests.support.programs"):
