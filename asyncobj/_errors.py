@@ -31,6 +31,10 @@ class ClosedError(AsyncObjError):
     """`close` ended the call, or a cancelled `await` withdrew the receive."""
 
 
+def with_more(error: DeadlineError, text: str) -> DeadlineError:
+    return DeadlineError(f"{error}{text}", ranks=error.ranks)
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return "rank 3" or "ranks 1, 3", cut short so that a large group stays readable."""
     first, *rest = sorted(ranks)

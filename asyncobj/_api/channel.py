@@ -34,7 +34,7 @@ from asyncobj._api.start import (
     start_service,
 )
 from asyncobj._call import results
-from asyncobj._call.future import Future
+from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Options, Timeout, seconds
 from asyncobj._call.results import Builder
 from asyncobj._call.session import Session
@@ -45,6 +45,7 @@ from asyncobj._services import streams
 from asyncobj._services.collector import Collector
 from asyncobj._services.jobs.sharing import Share
 from asyncobj._services.jobs.streaming import Stream
+from asyncobj._services.standing import Standing
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -145,6 +146,16 @@ class Channel(ChannelBase):
         """
         group = self._handle.resolve_group()
         return 1 if group is None else -1 if checks.is_non_member(group) else group.size()
+
+    @property
+    def members(self) -> list[int]:
+        """This channel's ranks by their numbers in the process group, rising. See `shrink`.
+
+        Example:
+            >>> Channel().members
+            [0]
+        """
+        return list(sessions.members_of(self._handle.resolve_group()))
 
     def all_gather(self, obj: T, *, timeout: Timeout = None) -> Future[list[T]]:
         """Give every rank one object from each rank.
@@ -561,6 +572,68 @@ class Channel(ChannelBase):
         options = chunksize, return_exceptions, max_retries
         return jobs.imap(self, fn, items, root, ordered, concurrency, options, timeout)
 
+    @eager
+    def stacks(
+        self, ranks: Iterable[int] | None = None, *, timeout: Timeout = None
+    ) -> Future[dict[int, str | None]]:
+        """Ask where ranks are. Any thread of one rank may call this, and the others make no call.
+
+        Args:
+            ranks: the ranks to ask, or `None` for all.
+            timeout: how long they get to answer. The default is 5 s.
+
+        Returns:
+            A future of each rank's Python stacks and pending calls, as text. It is `None` for a
+            rank that did not answer in time or is lost.
+
+        Raises:
+            TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> Channel().stacks().wait()[0].startswith("Thread MainThread")
+            True
+        """
+        session, standing = self._standing("stacks")
+        everyone = range(session.size) if ranks is None else ranks
+        chosen = [checks.index(rank, "each of ranks", session.size) for rank in everyone]
+        return future_of(standing.stacks(chosen, _or_default(timeout, 5)))
+
+    @eager
+    def shrink(self, *, timeout: Timeout = None) -> Future["Channel"]:
+        """End this channel on every rank, and make a new one of the ranks that are left.
+
+        Each of them calls this, usually after `PeerLostError` or `DeadlineError`.
+
+        Args:
+            timeout: after this, a rank that has not called is left out, provided that half or more
+                of those not known to be lost have. The default is 30 s.
+
+        Returns:
+            A future of the new channel, whose `members` are the same on all of its ranks. It fails
+            with `PeerLostError` on a rank that was left out.
+
+        Raises:
+            TypeError, ValueError: `timeout` is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> survivors = Channel(name="training").shrink().wait()
+            >>> survivors.members, survivors.all_reduce(1).wait()
+            ([0], 1)
+        """
+        session, standing = self._standing("shrink")
+        handle, members = self._handle, self.members
+
+        def adopt(group: dist.ProcessGroup, ranks: list[int]) -> Channel:
+            sessions.note_survivors(session, members, group, ranks)
+            channel = Channel.__new__(Channel)
+            ChannelBase.__init__(channel, handle._replace(group=group, transport="host"))
+            if opened := channel._handle.open():
+                opened.transport.configure(handle.options.context)
+            return channel
+
+        name = handle.options.context.name
+        return future_of(standing.shrink(name, _or_default(timeout, 30), adopt))
+
     def pending(self) -> list[PendingCall]:
         """List the unfinished calls of this group and name.
 
@@ -590,6 +663,13 @@ class Channel(ChannelBase):
     def __repr__(self) -> str:
         name = self._handle.options.context.name
         return f"<asyncobj.Channel {name!r}, rank {self.rank} of {self.size}>"
+
+    def _standing(self, name: str) -> tuple[Session, Standing]:
+        if not (session := self._handle.open()):
+            raise ValueError(f"this process is not a member of the group, so it has no {name}")
+        self._handle.require_host(name, session)
+        assert isinstance(session.standing, Standing)
+        return session, session.standing
 
     def _collective(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder
@@ -633,3 +713,8 @@ def close(group: dist.ProcessGroup | Channel | None = None, timeout: Timeout = 3
     limit = seconds(timeout)
     chosen = handle_for(group).group if isinstance(group, Channel) else checks.group(group)
     sessions.close(chosen, sessions.EXIT_TIMEOUT if limit is None else limit)
+
+
+def _or_default(timeout: Timeout, default: float) -> float:
+    limit = seconds(timeout)
+    return default if limit is None else limit

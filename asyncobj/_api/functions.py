@@ -338,6 +338,10 @@ def _group_rank(handle: Handle, session: Session, name: str, rank: Any, group_ra
             )
         return checks.index(group_rank, f"group_{name}", session.size)
     group = handle.group
+    if group is not None and session.origin != id(group):  # Torch knows no group from `shrink`.
+        if (rank or 0) not in session.global_ranks:
+            raise ValueError(f"{name}={rank or 0} is not among the ranks {session.global_ranks}")
+        return session.global_ranks.index(rank or 0)
     if group not in (None, dist.group.WORLD) and (rank is not None or is_registered(group)):
         assert group
         rank = dist.get_group_rank(group, rank or 0)

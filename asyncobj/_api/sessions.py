@@ -4,8 +4,9 @@ import contextlib
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -19,23 +20,61 @@ from asyncobj._host.transport import HostTransport
 from asyncobj._protocol.requests import Receive
 from asyncobj._runtime import completion, process, workers
 from asyncobj._runtime.process import logger, shared
+from asyncobj._services.standing import Standing
 
 EXIT_TIMEOUT = 30.0
 _BRIEFLY = 1.0  # How long a wait at exit may stay silent, and how long a failing program waits.
 
 
+class Survivors(NamedTuple):
+    """What a group that `shrink` has made takes from the user's group."""
+
+    origin: int
+    is_default: bool
+    members: Sequence[int]
+    global_ranks: Sequence[int]
+    group_timeout: Callable[[], float]
+
+
 def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Session:
     transport = group_transport(group) if group and kind == "group" else HostTransport(group)
     rank, size, is_default = transport.rank, transport.size, group in (None, dist.group.WORLD)
-    session = Session(transport, rank, size, kind, why, is_default, range(size))
+    session = Session(transport, rank, size, kind, why, is_default, id(group), range(size))
     if group is not None:
         if jobs.is_registered(group):
             session.global_ranks = dist.get_process_group_ranks(group)
         session.group_timeout = torch_private.timeout_reader(group)
+        if shrunk := shared(_Registry).survivors.get(group):
+            session.origin, session.is_default, _, session.global_ranks, session.group_timeout = (
+                shrunk
+            )
         finalizer = weakref.finalize(group, _retire, session)
         finalizer.atexit = False
         session.unwatch = finalizer.detach
+    if transport.control:
+        session.standing = Standing(session, transport.control)
     return session
+
+
+def members_of(group: dist.ProcessGroup | None) -> Sequence[int]:
+    """Return a group's ranks by their numbers in the user's group."""
+    if group is None or checks.is_non_member(group):
+        return [0] if group is None else []
+    shrunk = shared(_Registry).survivors.get(group)
+    return shrunk.members if shrunk else range(group.size())
+
+
+def note_survivors(
+    session: Session, members: Sequence[int], group: dist.ProcessGroup, ranks: Sequence[int]
+) -> None:
+    """`group` has the `ranks` of a session, whose own `members` are given."""
+    shared(_Registry).survivors[group] = Survivors(
+        session.origin,
+        session.is_default,
+        [members[rank] for rank in ranks],
+        [session.global_ranks[rank] for rank in ranks],
+        session.group_timeout,
+    )
 
 
 class _Registry:
@@ -43,6 +82,7 @@ class _Registry:
         # By the id of a live group and a transport's name. "auto" is a second name for another's.
         self.current: dict[tuple[int, str], Session] = {}
         self.retired: set[Session] = set()
+        self.survivors: weakref.WeakKeyDictionary[object, Survivors] = weakref.WeakKeyDictionary()
 
     def sessions(self) -> set[Session]:
         return {*list(self.current.values()), *list(self.retired)}
@@ -87,7 +127,8 @@ def close(group: dist.ProcessGroup | None, timeout: float) -> None:
     if group is None:
         chosen = {session for session in registry.sessions() if session.is_default}
     else:
-        chosen = {session for key, session in list(registry.current.items()) if key[0] == id(group)}
+        current = list(registry.current.items())
+        chosen = {session for key, session in current if id(group) in (key[0], session.origin)}
     _end(chosen, timeout, _is_owed, store_lives_on=True)
     if not registry.sessions():
         workers.stop(_BRIEFLY)
@@ -131,6 +172,8 @@ def _retire(session: Session) -> None:
 
 def _is_owed(call: Call) -> bool:
     """Return whether other ranks count on a call, as they do on all but an unmatched receive."""
+    if call.request.context.name in call.session.revoked:
+        return False
     return not isinstance(call.request.action, Receive) or call.phase != "sizes"
 
 

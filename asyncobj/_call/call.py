@@ -118,8 +118,12 @@ class Call(Promise):
 
     def commit(self, contribution: Contribution) -> None:
         self.is_forfeit = type(contribution) is Failure
-        self.session.transport.submit(self, contribution)
+        session = self.session
+        if not (session.revoked and session.fail_if_revoked(self)):
+            session.transport.submit(self, contribution)
         self._is_committed = True
+        if session.revoked:  # That may have happened just before the call became pending.
+            session.fail_if_revoked(self)
 
     def abandon(self, error: BaseException) -> None:
         """A collective or a send has raised. It takes its turn, and nobody wants its result."""

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from asyncobj._call.control import Control
 from asyncobj._codec.dump import Capture
-from asyncobj._protocol.agreement import Loss
+from asyncobj._errors import PeerLostError
 from asyncobj._protocol.requests import Context, Contribution, Encoded, Received, Request
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ class Transport(abc.ABC):
     Constructing one has no effect and needs no file or thread. So it cannot fail, and a call
     always has somewhere to take its turn.
     """
+
+    control: Control | None = None
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.rank: int = 0 if group is None else group.rank()
@@ -51,10 +54,6 @@ class Transport(abc.ABC):
     def waiting_for(self, request: Request) -> set[int]:
         return set()
 
-    def lost(self) -> Mapping[int, Loss]:
-        """Return the ranks that are known to be lost. This is for the I/O thread."""
-        return {}
-
     def retire(self) -> None:  # noqa: B027
         """The group has been destroyed. Pending calls go on."""
 
@@ -75,9 +74,30 @@ class Session:
     kind: str  # This is "host" or "group".
     why: str  # Why "auto" has chosen "group".
     is_default: bool
+    origin: int  # The id of the user's group: its own, or the one that it was shrunk from.
     global_ranks: Sequence[int]
     group_timeout: Callable[[], float] = lambda: math.inf
     unwatch: Callable[[], object] = lambda: None  # Stops waiting for the group's destruction.
     is_closed: bool = False
+    standing: object = None  # The services that answer other ranks at any time.
     # Closing calls each of these, and then waits for it to remove itself.
     exit_callbacks: dict[object, Callable[[], object]] = field(default_factory=dict)
+    # By name, why a channel takes no more calls, and the ranks that were lost by then.
+    revoked: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+
+    def revoke(self, name: str, why: str, lost: list[int]) -> None:
+        """Fail a channel's pending and later calls, on this rank."""
+        self.revoked[name] = why, lost
+        for call in list(self.transport.pending.values()):
+            self.fail_if_revoked(call)
+
+    def fail_if_revoked(self, call: "Call") -> bool:
+        if not (revocation := self.revoked.get(call.request.context.name)):
+            return False
+        error = PeerLostError(
+            f"{call.request} has failed, since {revocation[0]}", ranks=revocation[1]
+        )
+        call.withdraw(error)
+        call.deliver(error, is_held=True)
+        call.is_listed &= not call.options.copy  # Memory that was lent may still be read.
+        return True

@@ -16,9 +16,10 @@ from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
-from asyncobj._errors import AsyncObjError, ClosedError
+from asyncobj._errors import AsyncObjError, ClosedError, DeadlineError, with_more
 from asyncobj._host.connect import listener
 from asyncobj._host.connect.connector import Connector
+from asyncobj._host.control import HostControl
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.payloads import payload, shared_files
 from asyncobj._host.peer import Peer
@@ -49,12 +50,14 @@ _READ_TURNS_TIMEOUT = 2.0
 
 class HostTransport(Transport):
     engine: Engine
+    control: HostControl
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         super().__init__(group)
         self._io = shared(IoThread)
         on_decided = partial(self._io.run, self._on_decided)
         self._connector = Connector(group, on_decided) if group and self.size > 1 else None
+        self.control = HostControl(self, self._connector)
         self._closed = threading.Event()
         self._close_by = 0.0
         self.polling = Polling(self._io, self._do_work)
@@ -109,8 +112,16 @@ class HostTransport(Transport):
     def waiting_for(self, request: Request) -> set[int]:
         return self.engine.waiting_for(request) if self._is_open else set()
 
-    def lost(self) -> Mapping[int, Loss]:
-        return self.engine.losses.known if self._is_open else {}
+    def when_open(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
+        def run() -> None:
+            self._do_work()
+            event() if self.is_usable() else if_closed()
+
+        self._io.users.add(self)
+        self._io.post(run)
+
+    def is_usable(self) -> bool:
+        return self._is_open and not self._is_closing
 
     def retire(self) -> None:
         # Calls that have yet to find their peers still need the store, which rank 0 may be hosting.
@@ -210,7 +221,7 @@ class HostTransport(Transport):
         request = call.request
         if call.is_started:  # An interrupted call has been submitted again.
             return None if request in self._calls else call.release()
-        if self._is_closing or not self._is_open:
+        if not self.is_usable():
             return call.deliver(ClosedError(f"{request} was made after its group had closed"))
         call.is_started = True
         if call.is_delivered_early and not call.is_withdrawable:
@@ -227,7 +238,7 @@ class HostTransport(Transport):
         self.apply_soon()
 
     def _withdraw(self, call: Call) -> None:
-        if self._is_open and not self._is_closing:
+        if self.is_usable():
             self._read_logs()  # A waiter may have seen its message there, or a later one.
             self._apply()
             self.engine.withdraw(call.request, call.take_message())
@@ -284,8 +295,10 @@ class HostTransport(Transport):
                 connector.directory.publish(connector.endpoint)
             case effects.ReadTurns():
                 self._reading_turns = self._io.spawn(self._read_turns())
-            case effects.Warn():
-                workers.submit(partial(logger.warning, effect.text))
+            case effects.Warn() if (call := self._calls.get(effect.request)) and not call.outcome:
+                self.control.explain(effect.lateness, partial(_warn, effect.text))
+            case effects.Noticed() if listen := self.control.listeners.get(effect.notice.topic):
+                listen(effect.peer, effect.notice.data)
 
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
@@ -293,13 +306,22 @@ class HostTransport(Transport):
             if not (call := self._calls.get(effect.request)):
                 continue
             if isinstance(effect, effects.Finish) and effect.is_held:
-                call.deliver(effect.outcome, is_held=True)
+                self._deliver(call, effect)
                 continue
             del self._calls[effect.request]
             for file in self._lent.pop(effect.request, ()):
                 if not self._lost:  # A rank that has been written off may still be reading it.
                     shared_files.recycle(file)
-            call.deliver(effect.outcome) if isinstance(effect, effects.Finish) else call.release()
+            self._deliver(call, effect) if isinstance(effect, effects.Finish) else call.release()
+
+    def _deliver(self, call: Call, finish: effects.Finish) -> None:
+        outcome, is_held = finish.outcome, finish.is_held
+        if finish.lateness and isinstance(outcome, DeadlineError) and not call.outcome:
+            self.control.explain(
+                finish.lateness, lambda text: call.deliver(with_more(outcome, text), is_held)
+            )
+        else:
+            call.deliver(outcome, is_held)
 
     def _set_timer(self, when: float, event: Callable[[], None]) -> None:
         if self._timer:
@@ -333,6 +355,8 @@ class HostTransport(Transport):
             self._io.leave(self)
             self._closed.set()
         self._is_closing, self.submissions.engine = True, None
+        for close in list(self.control.closers.values()):
+            close()
 
     async def _close(self, exits: bool) -> None:
         began = time.monotonic()
@@ -362,6 +386,10 @@ class HostTransport(Transport):
         shared_files.free_all()
         self._io.leave(self)
         self._closed.set()
+
+
+def _warn(text: str, more: str) -> None:
+    workers.submit(partial(logger.warning, text + more))
 
 
 def _is_worth_copying(call: Call, capture: Capture) -> bool:

@@ -138,7 +138,7 @@ def lost_error(request: Request, losses: Mapping[int, Loss]) -> PeerLostError:
     else:
         advice = (
             "See that rank's log. The others can still send to each other; for collectives, make "
-            "a new group of the survivors or restart the job."
+            "a new group of the survivors with Channel.shrink(), or restart the job."
         )
     return PeerLostError(
         f"{request} needs {name_ranks(blamed)}, now lost (rank {first}: {blamed[first].reason}). "

@@ -8,13 +8,15 @@ ones reads everyone's.
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._protocol.collectives import Collectives, CollectiveState, PayloadProgress
 from asyncobj._protocol.effects import (
     Effect,
     Finish,
+    Lateness,
     PublishTurns,
     ReadTurns,
     SetTimer,
@@ -22,6 +24,7 @@ from asyncobj._protocol.effects import (
     Warn,
 )
 from asyncobj._protocol.frames import Kind
+from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.requests import Collective, Receive, Request, Send
 
@@ -30,6 +33,20 @@ MIN_COLLECTIVE_TIMEOUT = 0.2  # Ranks that came with this one need the time to p
 WARN_AFTER = 60.0
 FETCH_TIMEOUT = 30.0  # How long a receive with timeout=0 waits for a message that it has found.
 _TICK = 0.01  # Calls that expire this close together are handled together.
+
+_FATES = {
+    Collective: "The call still stands and keeps its turn: it finishes when they come, and its "
+    "result is dropped. A retry is a new call, which pairs with their next one. To wait in steps, "
+    "pass timeout=math.inf and repeat the future's wait(timeout).",
+    Send: "The send still stands and may yet arrive, so a retry would send the object twice.",
+    Receive: "The receive is withdrawn and the channel still works.",
+}
+
+
+class _Blame(NamedTuple):
+    ranks: set[int]
+    words: str
+    punctual: Sequence[int] = ()
 
 
 class Deadlines:
@@ -40,12 +57,14 @@ class Deadlines:
         effects: list[Effect],
         collectives: Collectives,
         mailbox: Mailbox,
+        losses: Losses,
     ) -> None:
         self._rank = rank
         self._size = size
         self._effects = effects
         self._collectives = collectives
         self._mailbox = mailbox
+        self._losses = losses
         self._timer = math.inf
         self._published: Turns = {}
         self._watched: dict[Request, bool] = {}  # With whether it has had its warning.
@@ -83,7 +102,7 @@ class Deadlines:
         requests, self._to_report = self._to_report, {}
         for request, has_expired in requests.items():
             if call := self._collectives.by_request.get(request):
-                self._report(request, has_expired, *self._blame(call, made))
+                self._report(request, has_expired, self._blame(call, made))
 
     def _check(self, request: Request, now: float) -> None:
         if isinstance(request.action, Receive) and not self._mailbox.is_waiting(request):
@@ -101,8 +120,7 @@ class Deadlines:
                 self._effects.append(ReadTurns())
             self._to_report[request] = has_expired
             return
-        ranks = peers_of(request, self._rank, self._size)
-        self._report(request, has_expired, ranks, name_ranks(ranks))
+        self._report(request, has_expired, self._blame_for_message(request))
         if has_expired and isinstance(request.action, Receive):
             self._mailbox.withdraw(request, None)
 
@@ -113,36 +131,51 @@ class Deadlines:
         is_poll = isinstance(action, Receive) and request.timeout == 0
         return FETCH_TIMEOUT if is_poll and self._mailbox.is_matched(request) else request.timeout
 
-    def _blame(
-        self, call: CollectiveState, made: Mapping[int, Turns] | None
-    ) -> tuple[set[int], str]:
-        """Return the ranks that a collective waits for, and words for them."""
+    def _blame_for_message(self, request: Request) -> _Blame:
+        action, peers = request.action, peers_of(request, self._rank, self._size)
+        assert not isinstance(action, Collective)
+        lost = peers & self._losses.known.keys()
+        words = name_ranks(ranks := peers - lost or peers)
+        others = self._mailbox.other_tags(request, peers) if isinstance(action, Receive) else []
+        if action.tag or others:
+            words += f", with tag {action.tag}"
+        if others:
+            listed = ", ".join(f"tag {tag} from rank {src}" for src, tag in others[:4])
+            words += f". Messages with other tags are waiting: {listed}"
+        if lost:
+            reason = self._losses.known[min(lost)].reason
+            words += f". Lost, and so not waited for: {name_ranks(lost)} (dead or gone: {reason})"
+        return _Blame(ranks, words)
+
+    def _blame(self, call: CollectiveState, made: Mapping[int, Turns] | None) -> _Blame:
         if made is not None and not call.has_sizes and call.round == 0:
             others = (rank for rank in range(self._size) if rank != self._rank)
             late = {rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.turn}
             if late:
-                return late, f"{name_ranks(late)}, which had not made the call"
+                punctual = [rank for rank in range(self._size) if rank not in late]
+                return _Blame(late, f"{name_ranks(late)}, which had not made the call", punctual)
         payloads = call.payloads or PayloadProgress()
         busy = {part.src for part in call.parts if part.kind == Kind.STAGED} & set(payloads.awaited)
         if any(payload.is_staged for payload in payloads.own.values()):
             busy = {self._rank}
         if busy:
-            return busy, f"{name_ranks(busy)}, whose accelerator was busy when it made the call"
+            words = f"{name_ranks(busy)}, whose accelerator was busy when it made the call"
+            return _Blame(busy, words)
         silent = payloads.culprits() or self._collectives.waiting_for(call) or {self._rank}
-        return silent, f"{name_ranks(silent)}, which had stopped answering or could not be reached"
+        words = f"{name_ranks(silent)}, which had stopped answering or could not be reached"
+        return _Blame(silent, words)
 
-    def _report(self, request: Request, has_expired: bool, ranks: set[int], words: str) -> None:
+    def _report(self, request: Request, has_expired: bool, blame: _Blame) -> None:
+        ranks, words, punctual = blame
+        lateness = Lateness(ranks, request.timeout, punctual)
         if not has_expired:
-            return self._effects.append(Warn(f"{request} has waited {WARN_AFTER:g} s for {words}"))
+            text = f"{request} has waited {WARN_AFTER:g} s for {words}"
+            return self._effects.append(Warn(request, text, lateness))
+        fate = _FATES[type(request.action)]
+        text = f"{request} timed out after {request.timeout:g} s waiting for {words}. {fate}"
         is_held = not isinstance(request.action, Receive)
-        fate = "The call keeps its turn" if is_held else "The receive is withdrawn"
-        error = DeadlineError(
-            f"{request} timed out after {request.timeout:g} s waiting for {words}. {fate} and the "
-            "channel still works: see what holds them up, or give a longer timeout. If no "
-            'connection can be made, set GLOO_SOCKET_IFNAME or use Channel(transport="group").',
-            ranks=ranks,
-        )
-        self._effects.append(Finish(request, error, is_held))
+        error = DeadlineError(text, ranks=ranks)
+        self._effects.append(Finish(request, error, is_held, lateness=lateness))
 
     def _look_at(self, request: Request, when: float) -> None:
         if when != math.inf:

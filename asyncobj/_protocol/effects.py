@@ -1,10 +1,10 @@
 """What an engine asks its transport to do. None of it is done while the engine runs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from asyncobj._protocol.agreement import Loss
-from asyncobj._protocol.frames import AddressedPayload, Frame
+from asyncobj._protocol.frames import AddressedPayload, Frame, Notice
 from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import Received, Request
 
@@ -58,8 +58,25 @@ class ReadTurns(NamedTuple):
     """Read what every rank has published, and call `Engine.on_turns`."""
 
 
+class Lateness(NamedTuple):
+    """The ranks that a call has waited too long for, and how long that was."""
+
+    ranks: set[int]
+    timeout: float
+    punctual: Sequence[int] = ()  # The ranks that are known to be waiting for the same, rising.
+
+
 class Warn(NamedTuple):
+    request: Request
     text: str
+    lateness: Lateness
+
+
+class Noticed(NamedTuple):
+    """Give a notice to whoever listens to its topic."""
+
+    peer: int
+    notice: Notice
 
 
 class PayloadStarted(NamedTuple):
@@ -78,6 +95,7 @@ class Finish(NamedTuple):
     outcome: Received
     is_held: bool = False
     message: Message | None = None
+    lateness: Lateness | None = None  # This comes with a deadline's error.
 
 
 class Release(NamedTuple):
@@ -95,6 +113,7 @@ Effect = (
     | PublishTurns
     | ReadTurns
     | Warn
+    | Noticed
     | PayloadStarted
     | Finish
     | Release

@@ -10,7 +10,7 @@ from asyncobj._protocol import frames
 from asyncobj._protocol.agreement import Loss
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.deadlines import Deadlines, peers_of
-from asyncobj._protocol.effects import Effect, Finish, Release, Turns
+from asyncobj._protocol.effects import Effect, Finish, Noticed, Release, Transmit, Turns
 from asyncobj._protocol.frames import MAIL, AddressedPayload, Frame
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
@@ -35,7 +35,9 @@ class Engine:
         self.collectives = Collectives(rank, size, introduction, self.effects, self.losses)
         self.outbox = Outbox(rank, size, self.effects, self.losses)
         self.mailbox = Mailbox(rank, size, self.effects, self.losses)
-        self._deadlines = Deadlines(rank, size, self.effects, self.collectives, self.mailbox)
+        self._deadlines = Deadlines(
+            rank, size, self.effects, self.collectives, self.mailbox, self.losses
+        )
 
     def take_effects(self) -> list[Effect]:
         effects = self.effects.copy()
@@ -71,6 +73,9 @@ class Engine:
         self.effects.append(Release(request))
         self.mailbox.withdraw(request, message)
 
+    def notify(self, peer: int, topic: int, data: bytes) -> None:
+        self.effects.append(Transmit(peer, frames.Notice(topic, data)))
+
     def receive(self, peer: int, frame: Frame) -> None:
         match frame:
             case frames.Sizes():
@@ -85,6 +90,8 @@ class Engine:
                 self.outbox.on_decline(peer, frame)
             case frames.Credit():
                 self.outbox.on_credit(peer, frame)
+            case frames.Notice():
+                self.effects.append(Noticed(peer, frame))
             case frames.Lost():
                 if self.losses.hear(frame):
                     self.collectives.abort_doomed()

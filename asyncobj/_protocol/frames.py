@@ -86,6 +86,13 @@ class Credit(NamedTuple):
     nbytes: int
 
 
+class Notice(NamedTuple):
+    """Data for a service that listens all the time, and so posts no receive."""
+
+    topic: int
+    data: bytes
+
+
 MAIL = 1  # The channel of every message's payload, whose `turn` is the message's number.
 
 
@@ -98,7 +105,7 @@ class AddressedPayload(NamedTuple):
     payload: Payload
 
 
-Frame = Sizes | Lost | Envelope | Accept | Decline | Body | Credit
+Frame = Sizes | Lost | Envelope | Accept | Decline | Body | Credit | Notice
 
 
 def encode_text(text: str) -> bytes:

@@ -18,14 +18,14 @@ class Losses:
         self.down: dict[int, Loss] = {}  # The peers whose last frame this rank has read.
         self._effects = effects
         self._first_doomed: dict[int, dict[int, int]] = {}
-        self._linked: set[int] = set()
+        self.linked: set[int] = set()
 
     def link(self, peer: int) -> None:
-        self._linked.add(peer)
+        self.linked.add(peer)
         self._effects += [Transmit(peer, self._news(rank)) for rank in self.known]
 
     def unlink(self, peer: int, loss: Loss) -> None:
-        self._linked.discard(peer)
+        self.linked.discard(peer)
         self.down[peer] = loss
 
     def note(self, rank: int, loss: Loss, first_doomed: Turns) -> bool:
@@ -40,7 +40,7 @@ class Losses:
         self._first_doomed[rank] = merged
         self.known.setdefault(rank, loss)
         news = self._news(rank)
-        self._effects += [Transmit(peer, news) for peer in self._linked]
+        self._effects += [Transmit(peer, news) for peer in self.linked]
         return True
 
     def doom(self, rank: int, channel: int, turn: int) -> None:

@@ -37,6 +37,8 @@ from asyncobj._protocol.requests import (
 
 _UNSEEN = Context("", 0, math.inf, DEFAULT_MAX_BUFFERED)  # For a channel not used here yet.
 
+_MAX_SCANNED = 64
+
 Address = tuple[int, int]  # A channel and a tag.
 
 
@@ -64,6 +66,16 @@ class Mailbox:
 
     def is_matched(self, request: Request) -> bool:
         return self.matchers[address_of(request)].is_matched(request)
+
+    def other_tags(self, request: Request, ranks: set[int]) -> list[tuple[int, int]]:
+        """Return some senders among `ranks`, each with a tag, whose messages no receive wants."""
+        channel, own_tag = address_of(request)
+        return [
+            (src, tag)
+            for (number, tag), matcher in itertools.islice(self.matchers.items(), _MAX_SCANNED)
+            if number == channel and tag != own_tag
+            for src in matcher.unexpected_sources() & ranks
+        ]
 
     def configure(self, context: Context) -> None:
         """Take a channel's limits from a call on it. The default does not undo a chosen bound."""

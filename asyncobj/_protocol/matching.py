@@ -82,6 +82,9 @@ class Matcher:
     def unmatched(self) -> list[Request]:
         return [request for receives in self._posted.values() for request in receives]
 
+    def unexpected_sources(self) -> set[int]:
+        return {src for src, source in self._sources.items() if source.first_unexpected()}
+
     def messages_from(self, src: int) -> Sequence[Message]:
         source = self._sources.get(src)
         return source.messages if source else ()

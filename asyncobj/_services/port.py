@@ -44,7 +44,7 @@ class ChannelPort(Clock):
 
     def _on_received(self, call: Call, peer: int, done: Callable[[Arrived], None]) -> None:
         assert call.outcome
-        failed, lost = call.outcome.failed, self._channel.session.transport.lost()
+        failed, lost = call.outcome.failed, self._channel.control.lost()
         arrived = cast(Arrived, failed.take() if failed else call.outcome.value)
         # The mailbox puts this error in the place of an object that its sender died in sending.
         if isinstance(arrived, RemoteError) and peer in lost:

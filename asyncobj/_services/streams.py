@@ -16,7 +16,13 @@ from asyncobj._call.promise import NothingYet, Outcome, Promise, hand_over
 from asyncobj._errors import ClosedError, DeadlineError, PeerLostError, name_ranks
 from asyncobj._protocol.requests import Failure, Receive, Send
 from asyncobj._runtime.failures import describe
-from asyncobj._services.subchannel import Subchannel, done_within, on_io_thread
+from asyncobj._services.subchannel import (
+    Subchannel,
+    done_within,
+    error_of,
+    error_of_async,
+    on_io_thread,
+)
 
 
 def end(channel: Subchannel) -> Call:
@@ -63,7 +69,7 @@ class Reader:
                 return hand_over([], partial(self._take, StopIteration), self._arrived.appendleft)
             except NothingYet:
                 if not change.wait(self._channel.timeout):
-                    raise self._deadline_error() from None
+                    raise error_of(self._deadline_error()) from None
 
     async def next_async(self) -> object:
         take = partial(self._take, StopAsyncIteration)
@@ -73,7 +79,7 @@ class Reader:
                 return hand_over([], take, self._arrived.appendleft)
             except NothingYet:
                 if not await done_within(change, self._channel.timeout):
-                    raise self._deadline_error() from None
+                    raise await error_of_async(self._deadline_error()) from None
 
     def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
         is_open = bool(self._open)  # The last item is appended before the last stream ends.
@@ -87,12 +93,13 @@ class Reader:
             on_io_thread(self._on_asked)
         raise NothingYet
 
-    def _deadline_error(self) -> DeadlineError:
-        return DeadlineError(
+    def _deadline_error(self) -> Promise:
+        error = DeadlineError(
             f"{self._channel.opening.request} had no item for {self._channel.timeout:g} s, and "
             f"{name_ranks(self._open)} {self._unfinished}",
             ranks=self._open,
         )
+        return self._channel.explained(error)
 
     # The rest runs on the I/O thread.
 

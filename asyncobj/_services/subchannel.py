@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Mapping
 from types import coroutine
 from typing import Any, cast
@@ -11,7 +12,8 @@ from asyncobj._call.loading import Unpickling, load_plain
 from asyncobj._call.promise import Promise
 from asyncobj._call.results import NOTHING, Builder, Objects
 from asyncobj._codec import inline
-from asyncobj._errors import DeadlineError
+from asyncobj._errors import DeadlineError, with_more
+from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import Action, Collective, Contribution, Encoded, Receive, Send
 from asyncobj._runtime.failures import clone
 from asyncobj._runtime.io_thread import IoThread
@@ -25,6 +27,8 @@ class Subchannel:
         action = opening.request.action
         assert isinstance(action, Collective) and action.opens
         self.opening, self.session, self.action = opening, opening.session, action
+        assert self.session.transport.control
+        self.control = self.session.transport.control
         self.context = action.opens
         self.root = max(action.root, 0)
         self.timeout = opening.request.timeout
@@ -84,6 +88,18 @@ class Subchannel:
         (unpickling := Unpickling(self._unsubmitted(Receive(0)), {0: arrived})).run(True)
         return cast(Objects, unpickling.read())[0]
 
+    def explained(self, error: DeadlineError) -> Promise:
+        """Return a promise that soon fails with the error, and with where its ranks are."""
+        promise, lateness = Promise(), Lateness(set(error.ranks), self.timeout)
+
+        def fail(text: str = "") -> None:
+            self.control.closers.pop(promise, None)
+            promise.fail(with_more(error, text))
+
+        self.control.closers[promise] = fail
+        self.control.run(lambda: self.control.explain(lateness, fail), fail)
+        return promise
+
     def refuse_if_inherited(self) -> None:
         if self.opening.is_inherited():
             raise RuntimeError(f"a forked child cannot use its parent's {self.opening.request}")
@@ -122,3 +138,15 @@ def on_io_thread(event: Callable[[], object]) -> None:
 @coroutine
 def done_within(promise: Promise, limit: float) -> Generator[Any, None, bool]:
     return (yield from promise.wait_async(limit))
+
+
+def error_of(promise: Promise) -> BaseException:
+    """Wait for a promise that can only fail."""
+    promise.wait()
+    assert promise.outcome and promise.outcome.failed
+    return promise.outcome.failed.take()
+
+
+async def error_of_async(promise: Promise) -> BaseException:
+    await done_within(promise, math.inf)
+    return error_of(promise)

@@ -48,16 +48,18 @@ context.set_forkserver_preload(["tests.support.ranks", "torch._dynamo"])
 _kept = {}
 
 
-def on_ranks(*sizes, fresh=False, machines=None):
+def on_ranks(*sizes, fresh=False, machines=None, hosts_store=True):
     """Run the test, plain or async, as `test(rank, size, ...)` on each rank of a default group.
 
     A `backend` parameter chooses the group's. `fresh` ranks serve this test alone, so it may damage
-    the group or call `die`. `machines` overrides MACHINES.
+    the group or call `die`. `machines` overrides MACHINES. Unless rank 0 `hosts_store`, the store
+    is in the test's own process.
     """
 
     def decorate(body):
         def test(**params):
             key = params["size"], params.get("backend", "gloo"), machines or MACHINES
+            key += (hosts_store,)
             ranks = (None if fresh else _kept.pop(key, None)) or Ranks(*key)
             try:
                 ranks.run(_run_body, body.__module__, body.__name__, params, may_die=fresh)
@@ -111,19 +113,22 @@ async def until_async(name):
 
 
 class Ranks:
-    def __init__(self, size, backend, machines):
+    def __init__(self, size, backend, machines, hosts_store=True):
         if is_simulated(backend):
             build.library()  # Otherwise every rank would compile it.
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, size, backend, machines))
+            process = context.Process(
+                target=_serve, args=(theirs, rank, size, backend, machines, hosts_store)
+            )
             process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
-        port = self.pipes[0].recv()
-        for pipe in self.pipes[1:]:
+        self.store = None if hosts_store else _new_store(size)
+        port = self.pipes[0].recv() if hosts_store else self.store.port
+        for pipe in self.pipes[hosts_store:]:
             pipe.send(port)
 
     def run(self, function, *args, may_die=False):
@@ -164,14 +169,20 @@ class Ranks:
             pipe.close()
 
 
-def _serve(pipe, rank, size, backend, machines):
+def _new_store(size):
+    os.environ.update(LOCAL_ONLY)
+    timeout = datetime.timedelta(seconds=GROUP_TIMEOUT)
+    return dist.TCPStore("127.0.0.1", 0, size, True, timeout, wait_for_workers=False)
+
+
+def _serve(pipe, rank, size, backend, machines, hosts_store):
     faulthandler.enable()
     os.environ.update(LOCAL_ONLY)
     pretend_host(int(machines[rank % len(machines)]))
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=GROUP_TIMEOUT)
-    if rank == 0:
-        store = dist.TCPStore("127.0.0.1", 0, size, True, timeout, wait_for_workers=False)
+    if rank == 0 and hosts_store:
+        store = _new_store(size)
         pipe.send(store.port)
     else:
         store = dist.TCPStore("127.0.0.1", pipe.recv(), size, False, timeout)

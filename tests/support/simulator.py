@@ -15,6 +15,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from asyncobj import PeerLostError, RemoteError
+from asyncobj._call.control import Reach
 from asyncobj._host.polling import Polling
 from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import effects, frames, wire
@@ -47,6 +48,7 @@ class Simulation:
         self.has_logs = has_logs
         self.early_results = 0
         self.announced = {}
+        self.journals = defaultdict(list)
         self.ranks = [Rank(self, rank, machines) for rank in range(len(machines))]
         self._events = []
         self._order = itertools.count()
@@ -150,7 +152,7 @@ class Call:
 
     def finish(self, effect):
         self.is_released |= not effect.is_held
-        self.message = effect.message or self.message
+        self.message, self.lateness = effect.message or self.message, effect.lateness
         # Another rank's news of a death can reach the engine before the frames that came in time.
         is_lost = isinstance(effect.outcome, PeerLostError) and not self.is_withdrawable
         assert self.early in (None, effect.outcome) or is_lost, "the engine has decided otherwise"
@@ -173,6 +175,7 @@ class Rank:
         self.submissions = Submissions(self, self.size, Polling(self, self.progress))
         self.submissions.engine = self.engine
         self.warnings = []
+        self.on_notice = None
         self.gone_at = None
         self.is_listening = self.knows_addresses = False
         self.linked, self.lost, self.wanted = {rank}, set(), {rank}
@@ -187,11 +190,14 @@ class Rank:
     def alive(self):
         return self.gone_at is None
 
-    def start(self, call):
+    def listen(self):
         if not self.is_listening:
             self.is_listening = True
             for dialer in self.dialers:
                 self.sim.soon(partial(dialer.dial, self.rank))
+
+    def start(self, call):
+        self.listen()
         self.calls[call.request] = call
         if not self.sim.has_logs:
             self.handle(self.engine.start, call.request, call.contribution)
@@ -341,6 +347,8 @@ class Rank:
                 sim.soon(partial(self.handle, self.engine.on_turns, sim.announced))
             case effects.Warn():
                 self.warnings.append(effect.text)
+            case effects.Noticed():
+                sim.soon(lambda: self.alive and self.on_notice(effect.peer, effect.notice.data))
 
     def _connect(self, peer):
         if peer not in self.linked and peer not in self.wanted:
@@ -411,7 +419,7 @@ class Rank:
 class Port:
     """What a service runs on: one simulated rank's sends and receives on one channel."""
 
-    def __init__(self, owner, context):
+    def __init__(self, owner, context=None):
         self.owner, self.context, self.rank, self.size = owner, context, owner.rank, owner.size
 
     def send(self, peer, tag, content, done):
@@ -429,6 +437,27 @@ class Port:
             done(call.outcome if isinstance(call.outcome, Exception) else call.outcome[peer])
 
         self._start(call, pass_on)
+
+    def notify(self, peer, topic, data):
+        self.owner.handle(self.owner.engine.notify, peer, topic, data)
+
+    def lost(self):
+        return self.owner.engine.losses.known
+
+    def reach(self, peer):
+        if peer in self.lost():
+            return Reach.LOST
+        return Reach.LINKED if peer in self.owner.linked else Reach.NOT_OPENED
+
+    def append(self, name, lines, done):
+        """A rank that dies may or may not have reached the store."""
+        sim, journal = self.owner.sim, self.owner.sim.journals[name]
+
+        def write():
+            journal.extend(lines)
+            self.call_later(sim.delay(), partial(done, journal.copy()))
+
+        sim.soon(write)
 
     def now(self):
         return self.owner.sim.now

@@ -24,7 +24,7 @@ MEMBERS = {
     asyncobj: f"{ERRORS} {FUNCTIONS} Channel Collector Future aio",
     asyncobj.aio: "wrap",
     asyncobj.Channel: """rank size all_gather gather broadcast scatter all_to_all reduce all_reduce
-        scan barrier send recv recv_any collector share map imap pending""",
+        scan barrier send recv recv_any collector share map imap members stacks shrink pending""",
     asyncobj.Collector: "put close",
     asyncobj.Future: "wait value done then add_done_callback set_result set_exception",
 }
@@ -41,7 +41,7 @@ def test_the_public_names_are_these_and_all_are_documented(owner):
 
 
 def test_every_operation_takes_a_timeout():
-    for name in set(MEMBERS[asyncobj.Channel].split()) - {"rank", "size", "pending"}:
+    for name in set(MEMBERS[asyncobj.Channel].split()) - {"rank", "size", "members", "pending"}:
         assert "timeout" in inspect.signature(getattr(asyncobj.Channel, name)).parameters
 
 

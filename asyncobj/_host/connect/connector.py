@@ -12,7 +12,7 @@ import math
 import os
 import socket
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
@@ -30,6 +30,7 @@ from asyncobj._runtime.process import shared
 
 _DIAL_TIMEOUT = 5.0
 _GRACE = 1.0  # How long the other end's own dial gets, once this end's is hopeless.
+_GRACE_AFTER_DEATH = 0.1  # A link of another group has ended, so this only covers a broken one.
 _MAX_PAUSE = 0.5
 _PROBE_EVERY = 1.0
 
@@ -49,16 +50,14 @@ class Connector:
     ) -> None:
         self._rank, self._size = group.rank(), group.size()
         self.directory = Directory(group.get_group_store(), self._rank, self._size)
-        self.job = jobs.job_of(group)
+        self.job, self._global_ranks, self._group_name = jobs.place_of(group)
         self.endpoint = Endpoint(
             os.urandom(16).hex(),
             attempt=os.getenv("TORCHELASTIC_RESTART_COUNT", ""),
             world_token=self.job.token,
         )
         self.known: dict[int, bytes] = {}  # The endpoints that came from the ranks themselves.
-        is_registered = self.job.world is not None
-        self._global_ranks = dist.get_process_group_ranks(group) if is_registered else None
-        self._group_name = group.group_name if is_registered else ""
+        self.absent: set[int] = set()  # The peers that had not opened the group when last dialled.
         self._group = weakref.ref(group)
         self._on_decided = decided
         self._decided: set[int] = set()
@@ -102,14 +101,25 @@ class Connector:
 
     def learn(self, endpoints: list[bytes]) -> None:
         self.known = dict(enumerate(endpoints))
-        self.job.endpoints.update(zip(self._global_ranks or (), endpoints, strict=False))
+        self.job.endpoints.update(zip(self._global_ranks, endpoints, strict=True))
 
     def note_loss(self, peer: int, loss: Loss) -> None:
-        if self._global_ranks and loss.cause in (Cause.EXITED, Cause.DIED):
+        if loss.cause in (Cause.EXITED, Cause.DIED):
             self.job.deaths.setdefault(self._global_ranks[peer], loss)
 
     def dead_members(self) -> list[int]:
         return [peer for peer in range(self._size) if self.job.deaths and self._death_of(peer)]
+
+    def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
+        """`name` is that of a journal which all members have read."""
+        key, store = self.directory.journal_keys[name], self.directory.store
+        assert store
+        group = dist.ProcessGroup(
+            dist.PrefixStore(key, store), members.index(self._rank), len(members)
+        )
+        ranks = [self._global_ranks[member] for member in members]
+        jobs.note_subgroup(group, jobs.Place(self.job, ranks, f"{self._group_name}/{key}"))
+        return group
 
     def dial(self, peer: int) -> None:
         if peer not in self._decided and peer not in self._dials:
@@ -126,14 +136,14 @@ class Connector:
             self._decided.add(peer)
             if (dial := self._dials.get(peer)) and dial is not asyncio.current_task():
                 dial.cancel()
-            if self._global_ranks and isinstance(outcome, socket.socket):
+            if isinstance(outcome, socket.socket):
                 self.job.deaths.pop(self._global_ranks[peer], None)
             self._on_decided(peer, outcome)
 
     def _death_of(self, peer: int) -> Loss | None:
         if peer in self._hung_up:
             return Loss(Cause.DIED, "its connection to this rank in the group's backend has ended")
-        return self.job.deaths.get(self._global_ranks[peer]) if self._global_ranks else None
+        return self.job.deaths.get(self._global_ranks[peer])
 
     async def _dial(self, peer: int) -> None:
         now = asyncio.get_running_loop().time
@@ -143,7 +153,8 @@ class Connector:
             trouble = await self._try_every_endpoint(peer)
             loss = self._death_of(peer) or trouble or loss
             if loss:
-                give_up_at = min(give_up_at, now() + _GRACE)
+                is_dead = loss.cause is Cause.DIED and self._global_ranks[peer] in self.job.deaths
+                give_up_at = min(give_up_at, now() + (_GRACE_AFTER_DEATH if is_dead else _GRACE))
             if peer in self._written_off:
                 self._decide(peer, self._written_off[peer])
             elif loss and now() >= give_up_at:
@@ -170,13 +181,15 @@ class Connector:
                 await self._greet(peer, derived)
                 return None
             except _NoSuchGroupError:
-                return None  # The peer has yet to make its first call on this group.
+                self.absent.add(peer)
+                return None
             except (OSError, asyncio.TimeoutError):
                 pass  # It may have moved to another port, which only the store can tell.
         if peer in self.known:
             endpoint: Endpoint | None = Endpoint.decode(self.known[peer])
         else:
             endpoint = (await self.directory.read([peer])).get(peer)
+        (self.absent.discard if endpoint else self.absent.add)(peer)
         if endpoint is None:
             error = self.directory.error and f"the group's store failed: {self.directory.error}"
             trouble = error or self.directory.garbled.get(peer)
@@ -190,7 +203,7 @@ class Connector:
 
     def _derived_endpoint(self, peer: int) -> Endpoint | None:
         """Work out the peer's endpoint in this group from the one that it has in another."""
-        if not (text := self._global_ranks and self.job.endpoints.get(self._global_ranks[peer])):
+        if not (text := self.job.endpoints.get(self._global_ranks[peer])):
             return None
         endpoint = Endpoint.decode(text)
         nonce = listener.make_nonce(

@@ -1,13 +1,14 @@
-"""Each rank's endpoint in the group's store.
+"""Each rank's endpoint in the group's store, and the journals that ranks share there.
 
 Store calls can block, so they run on workers, one at a time for all groups, and none waits for a
-key. They use only `set`, `get` and `check`, which every store has. Keys outlive a re-init or a
-restart, so any endpoint may be stale.
+key. Endpoints use only `set`, `get` and `check`, which every store has. Keys outlive a `close`, a
+re-init or a restart, so any endpoint or journal may be stale.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import socket
 import threading
@@ -37,6 +38,7 @@ class Directory:
         self.store: Store | None = store
         self.error: str | None = None  # This is set for good once the store has failed.
         self.garbled: dict[int, str] = {}  # What is wrong with a rank's key, as last read.
+        self.journal_keys: dict[str, str] = {}  # By name.
         self._client: Any = None  # Torch's stubs for stores lack `clone` and admit no bytes.
         self._rank = rank
         self._size = size
@@ -62,6 +64,10 @@ class Directory:
             for rank, endpoint in endpoints.items()
             if endpoint.attempt == attempt
         }
+
+    async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str] | None:
+        """Add lines to a journal in one step, and return all of its lines, or None on failure."""
+        return await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
 
     def close(self, store_lives_on: bool) -> None:
         # Old turns would make this rank look punctual to the next users of these keys. But torch
@@ -117,6 +123,32 @@ class Directory:
             except (ValueError, TypeError, AttributeError):
                 self.garbled[rank] = f"the store's key {_key(rank)} is garbled: {text!r:.60}"
         return endpoints
+
+    def _append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str]:
+        if name not in self.journal_keys:
+            self.journal_keys[name], heading = self._find_journal(name, nonce)
+            lines = [heading, *lines]
+        if lines:
+            self._client.append(self.journal_keys[name], "".join(f"{line}\n" for line in lines))
+        text: str = self._client.get(self.journal_keys[name]).decode()
+        return [line for line in text.splitlines() if not line.startswith("#")]
+
+    def _find_journal(self, name: str, nonce: str) -> tuple[str, str]:
+        """Skip the journals of earlier connections. Return a key, and a line to sign it with.
+
+        That line has the writer's nonce, and the first has every rank's. A journal is this
+        connection's if it has this rank's nonce, or if no writer has published another since.
+        """
+        heading = f"# {self._rank} {nonce}"
+        for number in itertools.count():
+            key = f"asyncobj/{name}/{number}"
+            if nonce in (text := self._get([key]).get(key, b"").decode()):
+                break
+            nonces = {rank: found.nonce for rank, found in self._read(range(self._size)).items()}
+            writers = [line.split()[1:3] for line in text.splitlines() if line.startswith("#")]
+            if all(nonces.get(int(rank), theirs) == theirs for rank, theirs in writers):
+                return key, heading if writers else " ".join([heading, *nonces.values()])
+        return key, heading
 
     def _get(self, keys: list[str]) -> dict[str, bytes]:
         if not self._client.check(keys):

@@ -6,6 +6,8 @@ members without the store, and knows of the deaths that other groups have seen.
 
 import os
 import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -25,15 +27,32 @@ class Job:
         return self.world is not None and _latest_job() is not self
 
 
+class Place(NamedTuple):
+    """Where a group stands in its job."""
+
+    job: Job
+    global_ranks: Sequence[int]
+    name: str
+
+
 class _Jobs:
     def __init__(self) -> None:
         self.latest = Job(None)
+        self.subgroups: weakref.WeakKeyDictionary[object, Place] = weakref.WeakKeyDictionary()
         self.by_world: weakref.WeakKeyDictionary[object, Job] = weakref.WeakKeyDictionary()
 
 
-def job_of(group: dist.ProcessGroup | None) -> Job:
-    """Return the job of a group. One that is outside the default world is a job of its own."""
-    return _latest_job() if is_registered(group) else Job(None)
+def place_of(group: dist.ProcessGroup) -> Place:
+    """A group that is outside the default world, and not made from another, is a job of its own."""
+    if place := shared(_Jobs).subgroups.get(group):
+        return place
+    if is_registered(group):
+        return Place(_latest_job(), dist.get_process_group_ranks(group), group.group_name)
+    return Place(Job(None), range(group.size()), "")
+
+
+def note_subgroup(group: dist.ProcessGroup, place: Place) -> None:
+    shared(_Jobs).subgroups[group] = place
 
 
 def is_registered(group: dist.ProcessGroup | None) -> bool:

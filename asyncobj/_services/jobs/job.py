@@ -19,7 +19,7 @@ from asyncobj._services.jobs.runner import Runner
 from asyncobj._services.jobs.scheduler import Scheduler, describe_lateness
 from asyncobj._services.mail import Arrived, Event
 from asyncobj._services.port import ChannelPort
-from asyncobj._services.subchannel import Subchannel, on_io_thread
+from asyncobj._services.subchannel import Subchannel, error_of, on_io_thread
 
 
 class Job:
@@ -139,7 +139,8 @@ class Job:
 
     def _on_late(self, ranks: set[int]) -> None:
         text = f"{self.opening.request} {describe_lateness(ranks, self.terms.timeout)}"
-        self._fail(DeadlineError(text, ranks=ranks))
+        explained = self.channel.explained(DeadlineError(text, ranks=ranks))
+        explained.listen(partial(self.post, lambda: self._fail(error_of(explained))))
 
     def _release_exit(self) -> None:
         if self.ended.outcome:

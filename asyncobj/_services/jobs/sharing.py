@@ -11,10 +11,10 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._call.promise import NothingYet, hand_over
+from asyncobj._call.promise import NothingYet, Promise, hand_over
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._services.jobs.job import Job
-from asyncobj._services.subchannel import done_within
+from asyncobj._services.subchannel import done_within, error_of, error_of_async
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Share(Generic[T]):
                 return hand_over([], partial(self._take, StopIteration), self._give_back)
             except NothingYet:
                 if not change.wait(give_up_at - time.monotonic()):
-                    raise self._deadline_error() from None
+                    raise error_of(self._deadline_error()) from None
 
     def __aiter__(self) -> Self:
         return self
@@ -55,7 +55,7 @@ class Share(Generic[T]):
                 return hand_over([], partial(self._take, StopAsyncIteration), self._give_back)
             except NothingYet:
                 if not await done_within(change, give_up_at - time.monotonic()):
-                    raise self._deadline_error() from None
+                    raise await error_of_async(self._deadline_error()) from None
 
     def _take(self, stop: type[Exception], offered: list[tuple[int, Any]]) -> tuple[int, T]:
         job = self._job
@@ -91,11 +91,12 @@ class Share(Generic[T]):
         self._job.runner.todo.appendleft(entry)
         self._job.post(self._job.runner.report)
 
-    def _deadline_error(self) -> DeadlineError:
+    def _deadline_error(self) -> Promise:
         job = self._job
         ranks = job.scheduler.holders() or {job.runner.scheduler_rank}
-        return DeadlineError(
+        error = DeadlineError(
             f"{job.opening.request} had no index for {job.channel.timeout:g} s, waiting for "
             f"{name_ranks(ranks)}. Iterating again goes on waiting.",
             ranks=ranks,
         )
+        return job.channel.explained(error)

@@ -1,0 +1,48 @@
+"""What the default transport offers to services beside calls, all of it on the I/O thread."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch.distributed as dist
+
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.effects import Lateness
+
+Explain = Callable[[Lateness, Callable[[str], object]], None]
+
+
+class Reach(enum.IntEnum):
+    """What this rank knows of its connection to another."""
+
+    LINKED = 1
+    LOST = 2
+    NOT_OPENED = 3  # The peer has made no call on this group.
+    NOT_LINKED = 4
+
+
+class Control(Protocol):
+    rank: int
+    size: int
+    # By topic. Each takes the sender and the data of a notice.
+    listeners: dict[int, Callable[[int, bytes], None]]
+    closers: dict[object, Callable[[], object]]  # These are called when the transport closes.
+    explain: Explain  # This finds more text for a deadline's error or a warning.
+
+    def run(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
+        """Open the transport and run an event. Any thread may call this."""
+
+    def notify(self, peer: int, topic: int, data: bytes) -> None:
+        """Send a notice, which needs no receive and is not answered unless its listener does so."""
+
+    def reach(self, peer: int) -> Reach: ...
+
+    def lost(self) -> Mapping[int, Loss]: ...
+
+    def append(
+        self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
+    ) -> None:
+        """Add to a journal that all ranks see in one order. `done` gets it, or else a reason."""
+
+    def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
+        """Return a group of these ranks that has no backend. Each of them makes the same."""

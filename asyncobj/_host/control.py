@@ -1,0 +1,75 @@
+"""The host transport's `Control`: notices, what is known of peers, and the group's store."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch.distributed as dist
+
+from asyncobj._call.control import Explain, Reach
+from asyncobj._host.connect.connector import Connector
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.effects import Lateness
+from asyncobj._protocol.engine import Engine
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
+
+
+class Owner(Protocol):
+    rank: int
+    size: int
+    engine: Engine
+
+    def apply_soon(self) -> None: ...
+
+    def when_open(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None: ...
+
+    def is_usable(self) -> bool: ...
+
+
+class HostControl:
+    def __init__(self, owner: Owner, connector: Connector | None) -> None:
+        """A group of one rank has no connector."""
+        self.rank, self.size = owner.rank, owner.size
+        self.listeners: dict[int, Callable[[int, bytes], None]] = {}
+        self.closers: dict[object, Callable[[], object]] = {}
+        self.explain: Explain = _explain_nothing
+        self.run = owner.when_open
+        self._owner = owner
+        self._connector = connector
+
+    def notify(self, peer: int, topic: int, data: bytes) -> None:
+        if self._owner.is_usable():
+            self._owner.engine.notify(peer, topic, data)
+            self._owner.apply_soon()
+
+    def reach(self, peer: int) -> Reach:
+        if peer in self.lost():
+            return Reach.LOST
+        if not self._connector or peer == self.rank or peer in self._owner.engine.losses.linked:
+            return Reach.LINKED
+        return Reach.NOT_OPENED if peer in self._connector.absent else Reach.NOT_LINKED
+
+    def lost(self) -> Mapping[int, Loss]:
+        return self._owner.engine.losses.known if self._owner.is_usable() else {}
+
+    def append(
+        self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
+    ) -> None:
+        if not (connector := self._connector):
+            return done(list(lines))
+        io, directory = shared(IoThread), connector.directory
+
+        async def append() -> None:
+            journal = await directory.append(name, connector.endpoint.nonce, lines)
+            io.run(done, str(directory.error) if journal is None else journal)
+
+        io.spawn(append())
+
+    def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
+        if self._connector:
+            return self._connector.subgroup(name, members)
+        return dist.ProcessGroup(dist.HashStore(), 0, 1)
+
+
+def _explain_nothing(_: Lateness, done: Callable[[str], object]) -> None:
+    done("")

@@ -1,0 +1,111 @@
+"""The services that a session has from its start, since ranks that make no call must answer."""
+
+import json
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch.distributed as dist
+
+from asyncobj._call.control import Control
+from asyncobj._call.promise import Promise
+from asyncobj._call.session import Session
+from asyncobj._errors import ClosedError, DeadlineError, name_ranks, with_more
+from asyncobj._protocol.effects import Lateness
+from asyncobj._protocol.requests import digest
+from asyncobj._runtime import threads
+from asyncobj._services import stacks
+from asyncobj._services.port import Clock
+from asyncobj._services.shrinking import Shrinking
+
+_REVOKE_TOPIC = 2
+_MAX_LISTED = 20
+
+Adopt = Callable[[dist.ProcessGroup, list[int]], object]
+
+
+class _Port(Clock):
+    def __init__(self, control: Control) -> None:
+        self.rank, self.size = control.rank, control.size
+        self.notify, self.reach = control.notify, control.reach
+        self.lost, self.append = control.lost, control.append
+
+
+class Standing:
+    def __init__(self, session: Session, control: Control) -> None:
+        self._session, self._control, self._port = session, control, _Port(control)
+        self._stacks = stacks.Stacks(self._port, threads.describe_main, self._describe)
+        self._groups: dict[str, dist.ProcessGroup] = {}  # Of the survivors, by channel name.
+        control.listeners[stacks.TOPIC] = self._stacks.on_notice
+        control.listeners[_REVOKE_TOPIC] = self._on_revoke
+        control.explain = self._stacks.explain
+
+    def stacks(self, ranks: Iterable[int], timeout: float) -> Promise:
+        promise = Promise("stacks")
+        self._start(
+            "stacks", promise, partial(self._stacks.collect, ranks, timeout, promise.succeed)
+        )
+        return promise
+
+    def shrink(self, name: str, timeout: float, adopt: Adopt) -> Promise:
+        """The promise gets what `adopt` makes of the survivors' group and their ranks here."""
+        promise, control, journal = Promise("shrink"), self._control, f"shrink/{digest(name)}"
+
+        def conclude(members: list[int] | Exception) -> None:
+            if isinstance(members, DeadlineError):
+                lateness = Lateness(set(members.ranks), timeout)
+                control.explain(lateness, lambda text: promise.fail(with_more(members, text)))
+            elif isinstance(members, Exception):
+                promise.fail(members)
+            else:
+                if name not in self._groups:
+                    self._groups[name] = control.subgroup(journal, members)
+                promise.succeed(adopt(self._groups[name], members))
+
+        def begin() -> None:
+            notice = json.dumps([name, sorted(control.lost())]).encode()
+            self._on_revoke(control.rank, notice)
+            tell = partial(control.notify, topic=_REVOKE_TOPIC, data=notice)
+            Shrinking(self._port, journal, timeout, tell, conclude)
+
+        self._session.revoked.setdefault(name, _revocation(control.rank, []))
+        self._start("shrink", promise, begin)
+        return promise
+
+    def _start(self, name: str, promise: Promise, event: Callable[[], None]) -> None:
+        closers = self._control.closers
+
+        def fail() -> None:
+            promise.fail(ClosedError(f"{name} was unfinished when its group closed"))
+
+        def begin() -> None:
+            closers[promise] = fail
+            promise.listen(partial(closers.pop, promise, None))
+            event()
+
+        self._control.run(begin, fail)
+
+    def _on_revoke(self, peer: int, data: bytes) -> None:
+        name, lost = json.loads(data)
+        self._session.revoke(name, *_revocation(peer, sorted({*lost, *self._control.lost()})))
+
+    def _describe(self) -> str:
+        now, pending = time.monotonic(), list(self._session.transport.pending.values())
+        calls = [call for call in pending if call.is_listed]
+        lines = [
+            f"  {call.status()}, made {now - call.request.started:.1f} s ago"
+            for call in calls[:_MAX_LISTED]
+        ]
+        if len(calls) > _MAX_LISTED:
+            lines.append(f"  and {len(calls) - _MAX_LISTED} more")
+        heading = "Pending calls:" if calls else "Pending calls: none"
+        return threads.describe_all() + "".join(f"{line}\n" for line in [heading, *lines])
+
+
+def _revocation(caller: int, lost: list[int]) -> tuple[str, list[int]]:
+    after = f" after the loss of {name_ranks(lost)}" if lost else ""
+    return (
+        f"rank {caller} has called shrink on this channel{after}. Call shrink here too, and go on "
+        "with the channel that it gives.",
+        lost,
+    )
