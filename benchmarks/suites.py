@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import multiprocessing
 import os
 import random
@@ -391,6 +392,29 @@ def streaming(bench):
         yield f"the root's peak MiB for {count:,} items", "x", {"imap": peak / MIB}
 
 
+def shrink(bench):
+    """Three ranks die in a loop of all_reduce. This is the last thing that its processes do."""
+    channel, first_error = _channel(bench), math.inf
+    channel.barrier().wait()
+    if bench.rank % 3 == 1:
+        threading.Timer(0.2 + 0.003 * bench.rank, os._exit, [0]).start()
+    while True:
+        try:
+            channel.all_reduce(1).wait()
+            if not any(member % 3 == 1 for member in channel.members):
+                break
+        except asyncobj.PeerLostError:
+            first_error = min(first_error, time.monotonic())
+            channel = channel.shrink().wait()
+    times = channel.all_gather((first_error, time.monotonic())).wait()
+    took = max(done for _, done in times) - min(error for error, _ in times)
+    yield "from the first error to the survivors' next result", "s", {"asyncobj": took}
+    channel.barrier().wait()
+    asyncobj.close()
+    time.sleep(0 if bench.rank else 0.5)  # Rank 0 hosts the store, so it goes last.
+    os._exit(0)  # Torch's own group is broken.
+
+
 def startup(bench):
     """A child that never imports torch, under the launcher; floor is the same child without it."""
     launcher = [sys.executable, "-m", "asyncobj", "env", "-0"]
@@ -431,6 +455,7 @@ SUITES = {
     overlap: (4,),
     sharing: (4,),
     streaming: (2,),
+    shrink: (8,),
     startup: (1,),
     machines: (8,),
     busy: (2,),
