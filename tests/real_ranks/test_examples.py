@@ -33,6 +33,9 @@ def test_faults():
     output = torchrun(3, "examples/faults.py")
     for expected in [
         "DeadlineError: .*waiting for rank 2,",
+        r'rank 2, in the main thread:\n  File ".*faults.py", line \d+',
+        r"Where it is\nThread MainThread.*\n.*faults.py",
+        r"survivors, \[0, 1\], go on\n\[0, 1\]",
         "RemoteError: .*failed on rank 2",
         r"still works\n\[0, 1, 2\]",
         r"MismatchError: .*\n.*\n  rank 2: barrier\(\)",

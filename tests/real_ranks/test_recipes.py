@@ -1,16 +1,23 @@
 """The code of docs/recipes.md, as it stands there."""
 
+import ast
 import asyncio
+import itertools
+import os
 import re
+import sys
+import time
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from asyncobj import Channel, PeerLostError, RemoteError
-from tests.support.launch import ROOT
-from tests.support.ranks import die, on_ranks, post, until_async
+from asyncobj import RemoteError
+from tests.support.launch import ROOT, free_port, run
+from tests.support.ranks import eventually, is_posted, on_ranks, post, until_async
 
 
 def follow(title, **names):
@@ -99,15 +106,64 @@ def test_a_background_checkpoint(rank, size, tmp_path):
     assert loaded["weight"].tolist() == list(range(9))
 
 
-@on_ranks(3, fresh=True)
-def test_survivors(rank, size):
-    channel = Channel()
-    channel.barrier().wait()
-    if rank == 1:
-        channel.recv(0).wait(), channel.recv(2).wait()
+@on_ranks(3)
+def test_the_watchdog(rank, size):
+    printed = []
+
+    def train_step():
+        eventually(lambda: is_posted("printed"))
+
+    def record(text):
+        printed.append(text)
+        if len(printed) == size:
+            post("printed")
+
+    names = {"steps": 1, "seconds_per_step": 0.5, "train_step": train_step, "print": record}
+    follow("Print every rank's stack when a step takes too long", **names)
+    assert ["in train_step" in text for text in printed] == ([] if rank else [True] * size)
+
+
+@on_ranks(3)
+def test_the_slow_rank(rank, size):
+    load_batch = partial(time.sleep, 0.05 * (rank == 1))
+    names = follow("Find the rank that is usually slow", steps=7, load_batch=load_batch)
+    assert names["slowest"].most_common(1)[0][0] == 1
+
+
+SURVIVING = """
+import os, pathlib, threading
+import torch, torch.distributed as dist
+from tests.real_ranks.test_recipes import follow
+from tests.support.ranks import die
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+def count(step):
+    if (rank, step) == (0, 20):
+        threading.Timer(0.002, die).start()
+    if (rank, step) in [(0, 100), (2, 150)]:
         die()
-    channel.send("past the barrier", 1)
-    with pytest.raises(PeerLostError):
-        channel.recv(1).wait()
-    names = follow("Go on with the survivors", count=rank + 1)
-    assert (names["total"], names["survivors"]) == (4, [0, 2])
+    return 10**rank
+
+names = follow("Go on with the survivors", steps=200, count=count)
+dist.all_reduce(total := torch.tensor(10**rank), group=names["group"])
+pathlib.Path(f"{rank}.out").write_text(repr((names["totals"], total.item())))
+dist.barrier(names["group"])
+"""
+
+
+@pytest.mark.slow
+def test_the_survivors_under_their_launch_command(tmp_path):
+    command = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text(), re.DOTALL)[
+        1
+    ]
+    (tmp_path / "train.py").write_text(SURVIVING)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = command.replace("29500", str(free_port()))
+    output = run("timeout", 150, "sh", "-c", script, cwd=tmp_path, PATH=path)
+    assert sorted(file.name for file in tmp_path.glob("*.out")) == ["1.out", "3.out"], output
+    (text,) = {file.read_text() for file in tmp_path.glob("*.out")}
+    totals, total = ast.literal_eval(text)
+    assert [key for key, _ in itertools.groupby(totals)] == [1111, 1110, 1010]
+    assert (len(totals), total) == (200, 1010)
