@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Generator, Mapping
+from functools import partial
 from types import coroutine
 from typing import Any, cast
 
@@ -132,7 +133,7 @@ class Subchannel:
 def on_io_thread(event: Callable[[], object]) -> None:
     """Run an event where Ctrl-C cannot come, and where no other event runs at the same time."""
     with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit.
-        shared(IoThread).post(event)
+        shared(IoThread).post(partial(event))  # Equal events in a row would run only once.
 
 
 @coroutine

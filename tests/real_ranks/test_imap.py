@@ -416,3 +416,9 @@ def test_a_finished_job_leaves_nothing_behind(rank, size):
     for _ in range(20):
         run_jobs()
     eventually(lambda: not is_scheduling() and engine_entries() < before + 10)
+
+
+@pytest.mark.parametrize("nbytes", [40_000, 400_000])
+@on_ranks(2, 3)
+def test_every_rank_gets_results_that_take_several_messages(rank, size, nbytes):
+    assert Channel().map(bytes, [nbytes] * 4, None).wait(20) == [bytes(nbytes)] * 4
