@@ -213,7 +213,7 @@ def _awaited(sessions: set[Session], is_awaited: Callable[[Call], bool]) -> str 
         calls = list(session.transport.pending.values())
         calls = [call for call in calls if is_awaited(call) and not call.needs_this_thread()]
         if not session.is_closed and (calls or has_exit_callbacks):
-            return calls[0].status() if calls else "a share or a map"
+            return calls[0].status() if calls else "a share, a map or an imap"
     return None
 
 

@@ -93,7 +93,13 @@ def test_every_rank_may_stop_early(rank, size):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "program", ["break_and_exit", "exit_holding_the_iterator", "exit_without_waiting_for_map"]
+    "program",
+    [
+        "break_and_exit",
+        "exit_holding_the_iterator",
+        "exit_without_waiting_for_map",
+        "exit_while_the_items_are_being_read",
+    ],
 )
 def test_a_rank_may_really_exit(program, tmp_path):
     codes, output = run_program(program, tmp_path, 60, module="tests.support.leavers")

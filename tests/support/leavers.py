@@ -4,7 +4,9 @@ python -m tests.support.leavers NAME, with torchrun's variables set.
 """
 
 import sys
+import time
 
+import torch
 import torch.distributed as dist
 
 from asyncobj import Channel
@@ -35,6 +37,17 @@ def exit_without_waiting_for_map():
     future = Channel().map(str, range(50), root=1)
     if RANK == 1:
         assert future.wait() == [str(n) for n in range(50)]
+
+
+def exit_while_the_items_are_being_read():
+    def items():
+        matrix = torch.rand(600, 600)
+        while True:
+            yield len([matrix @ matrix for _ in range(20)])
+
+    for _ in Channel().imap(abs, items()):
+        break
+    time.sleep(0.02)
 
 
 if __name__ == "__main__":

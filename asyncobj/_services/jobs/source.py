@@ -15,6 +15,7 @@ from asyncobj._services.mail import size_of
 from asyncobj._services.subchannel import done_within
 
 MAX_AHEAD = 10_000
+_EXIT_WAIT = 3.0
 
 
 class Source:
@@ -29,14 +30,14 @@ class Source:
         self._sizes: dict[int, int] = {}  # Of the items that are ahead, by index.
         self._count = self._bytes_read = self._bytes_yielded = 0
         self._waits: deque[Promise] = deque()  # The reader waits for room by these.
-        self._thread: threading.Thread | None = None
         job.ended.listen(self._wake)
 
     def read_on_thread(self, items: Iterable[object]) -> None:
         # An endless source may block for ever, which must hold up neither a worker nor an exit.
         read = partial(self._read, items)
-        self._thread = threading.Thread(target=read, name="asyncobj-items", daemon=True)
-        self._thread.start()
+        thread = threading.Thread(target=read, name="asyncobj-items", daemon=True)
+        self._job.opening.session.exit_callbacks[self] = partial(self._join_at_exit, thread)
+        thread.start()
 
     async def read_async(self, items: AsyncIterable[object]) -> None:
         try:
@@ -55,9 +56,11 @@ class Source:
         if self._waits:
             self._wake()
 
-    def join(self, timeout: float) -> None:
-        if self._thread and self._thread.is_alive():
-            self._thread.join(timeout)
+    def _join_at_exit(self, thread: threading.Thread) -> None:
+        """A thread that is inside torch when the interpreter ends aborts the process."""
+        if thread.is_alive():
+            thread.join(_EXIT_WAIT)
+        self._job.opening.session.exit_callbacks.pop(self, None)
 
     def _read(self, items: Iterable[object]) -> None:
         try:
@@ -70,6 +73,8 @@ class Source:
                         return
         except BaseException as error:
             self.error = error
+        finally:
+            self._job.opening.session.exit_callbacks.pop(self, None)
         self._finish()
 
     def _add(self, item: object) -> None:

@@ -181,7 +181,6 @@ class Streaming:
     def _leave_at_exit(self) -> None:
         if not self._job.ended.outcome:
             self.leave()
-        self._source.join(1)  # A thread that is inside torch when the interpreter ends aborts it.
 
 
 class Stream(Generic[S]):
