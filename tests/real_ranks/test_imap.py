@@ -422,3 +422,11 @@ def test_a_finished_job_leaves_nothing_behind(rank, size):
 @on_ranks(2, 3)
 def test_every_rank_gets_results_that_take_several_messages(rank, size, nbytes):
     assert Channel().map(bytes, [nbytes] * 4, None).wait(20) == [bytes(nbytes)] * 4
+
+
+@pytest.mark.parametrize("chunksize", [None, 4])
+@on_ranks(2)
+def test_a_slow_loop_on_the_root_is_no_deadline(rank, size, chunksize):
+    Channel().barrier().wait()
+    pairs = Channel().imap(time.sleep, [0.01] * 30, chunksize=chunksize, timeout=1)
+    assert len([time.sleep(1.6 * (index == 9)) for index, _ in pairs]) == (0 if rank else 30)

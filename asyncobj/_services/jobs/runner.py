@@ -74,7 +74,8 @@ class Runner:
             indices, failed = [entry[0] for entry in done], [entry[0] for entry in done if entry[2]]
             results = [entry[1] for entry in done if entry[1] is not None]
             self._say([Says.REPORT, indices, failed, returned, wanted], results)
-        if self.todo and not self._report_timer:
+        # The program adds to `done` before it takes the next item, so `todo` is looked at first.
+        if (self.todo or self.done) and not self._report_timer:
             self._left_before = len(self.todo)
             self._report_timer = self._port.call_later(REPORT_EVERY, self._report_by_timer)
 
@@ -105,7 +106,9 @@ class Runner:
         is_fresh = waited < min(RETURN_AFTER, terms.timeout / 2)
         kept = int(is_fresh and len(self.todo) >= self._batch_size)
         is_slow = len(self.todo) == self._left_before or waited > 2 * BATCH_TIME
-        may_return = is_slow and (terms.is_share or not terms.chunksize)
+        # A chunk stays whole, unless the program may be away from the job for any length of time.
+        may_be_away = terms.is_share or (terms.length is None and self._port.rank == terms.root)
+        may_return = is_slow and (not terms.chunksize or (may_be_away and not is_fresh))
         returned = [index for index, _ in drain(self.todo, kept, deque.pop)] if may_return else []
         self._batch_size -= len(returned)
         self.report(returned=returned)
