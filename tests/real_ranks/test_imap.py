@@ -430,3 +430,15 @@ def test_a_slow_loop_on_the_root_is_no_deadline(rank, size, chunksize):
     Channel().barrier().wait()
     pairs = Channel().imap(time.sleep, [0.01] * 30, chunksize=chunksize, timeout=1)
     assert len([time.sleep(1.6 * (index == 9)) for index, _ in pairs]) == (0 if rank else 30)
+
+
+@on_ranks(4, fresh=True)
+async def test_an_item_that_kills_its_rank_fails_none_that_ran_beside_it(rank, size):
+    async def fn(n):
+        await asyncio.sleep(0.03 if n == 10 else 0.06)
+        return die() if n == 10 else n
+
+    await Channel().barrier()
+    options = {"concurrency": 32, "max_retries": 1, "return_exceptions": True}
+    pairs = [pair async for pair in Channel().imap(fn if rank else None, range(24), **options)]
+    assert [index for index, result in pairs if result != index] == ([] if rank else [10])

@@ -9,9 +9,8 @@ a share moves to another rank when its own rank leaves, once no index is held.
 """
 
 import heapq
-import itertools
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +22,24 @@ from asyncobj._services.jobs.records import TO_RUNNER, TO_SCHEDULER, Problem, Sa
 from asyncobj._services.mail import Arrived, Event, Header, Port
 
 Result = tuple[int, Arrived | Problem]
+
+
+class _Fresh:
+    """The indices that have never been granted. Items that could not be sent leave gaps."""
+
+    def __init__(self, first: int, stop: int) -> None:
+        self.first, self.stop = first, stop
+        self.gaps: set[int] = set()
+
+    def __len__(self) -> int:
+        return self.stop - self.first - len(self.gaps)
+
+    def take(self) -> int:
+        while self.first in self.gaps:
+            self.gaps.remove(self.first)
+            self.first += 1
+        self.first += 1
+        return self.first - 1
 
 
 class Scheduler:
@@ -40,8 +57,8 @@ class Scheduler:
         self._on_late = on_late
         self._members: set[int] = set()  # The ranks that have yet to get their last record.
         self._held: dict[int, set[int]] = {}  # This has an entry for each member that runs items.
-        self._asks: OrderedDict[int, int] = OrderedDict()
-        self._next, self._count = 0, terms.length or 0
+        self._asks: dict[int, int] = {}  # How many indices each rank wants, oldest first.
+        self._fresh = _Fresh(0, terms.length or 0)
         self._returned: list[int] = []  # This is a heap.
         self._items: dict[int, Encoded] = {}  # Those that travel, until they are done.
         self._losses: dict[int, int] = {}  # How often each unfinished index has been lost.
@@ -56,7 +73,7 @@ class Scheduler:
         self, members: Iterable[int], runners: Iterable[int], first: int = 0, returned: Any = ()
     ) -> None:
         self._members, self._held = set(members), {rank: set() for rank in runners}
-        self._next, self._returned = first, list(returned)
+        self._fresh.first, self._returned = first, list(returned)
         for rank in sorted(self._members):
             on_record, on_lost = partial(self._on_record, rank), partial(self._on_lost, rank)
             mail.Listener(self._port, rank, TO_SCHEDULER, on_record, on_lost)
@@ -71,10 +88,11 @@ class Scheduler:
     def add(self, items: Iterable[Encoded | Problem]) -> None:
         for item in items if self._members else ():
             if isinstance(item, Problem):
-                self._fail_item(self._count, item)
+                self._fresh.gaps.add(self._fresh.stop)
+                self._fail_item(self._fresh.stop, item)
             else:
-                self._items[self._count] = item
-            self._count += 1
+                self._items[self._fresh.stop] = item
+            self._fresh.stop += 1
         self.deal()
 
     def add_no_more(self, problem: Problem | None) -> None:
@@ -86,17 +104,19 @@ class Scheduler:
         self._say_last([Says.END, problem], objects, problem)
 
     def deal(self) -> None:
-        while self._asks and not self._is_moving and self._has_indices():
-            self._grant(*self._asks.popitem(last=False))
+        self._note_room()
+        for rank in list(self._asks) if self._has_indices() and not self._is_moving else ():
+            if indices := self._choose(rank):
+                self._grant(rank, indices)
         terms, is_settled = self._terms, not any(self._held.values())
-        has_granted_all = self._has_all and self._next == self._count and not self._returned
+        has_granted_all = self._has_all and not self._fresh and not self._returned
         if not self._members:
             return
         if has_granted_all and is_settled and (terms.is_share or terms.length is None):
             self.end(self._last_problem)
         elif self._is_moving and is_settled:
             others = sorted(self._members - {self._port.rank})
-            self._say_last([Says.MOVE, others, self._next, self._returned], (), None)
+            self._say_last([Says.MOVE, others, self._fresh.first, self._returned], (), None)
         elif not self._held and self._has_indices() and not terms.is_share:
             text = "every rank that runs items has left the job or is lost"
             self.end(Problem(True, sorted(set(range(self._port.size)) - self._members), text))
@@ -111,50 +131,44 @@ class Scheduler:
         is_plain_map = terms.length is not None and not terms.is_share and not terms.max_retries
         return is_plain_map and all(len(held) <= 1 for held in self._held.values())
 
-    def _has_indices(self) -> bool:
+    def _note_room(self) -> None:
         # This is set before the bytes are read, so that a thread which takes a result misses none.
         self.is_full = True
         self.is_full = self._bytes_in - self.bytes_taken > self._terms.max_buffered
-        while self._terms.length is None and self._next < self._count:
-            if self._next in self._items:
-                break
-            self._next += 1  # The item failed before it could travel.
-        return bool(self._returned) or (self._next < self._count and not self.is_full)
 
-    def _grant(self, rank: int, wanted: int) -> None:
-        returned = self._returned
+    def _has_indices(self) -> bool:
+        return bool(self._returned or (self._fresh and not self.is_full))
+
+    def _choose(self, rank: int) -> list[int]:
+        """Take the indices that a rank is to get. There are none if it must finish its own first."""
+        terms, returned, held = self._terms, self._returned, self._held[rank]
+        # An index on its last try may be what kills its rank, so it must take no other with it.
+        if self._losses and any(map(self._is_last_try, held)):
+            return []
+        if returned and self._is_last_try(returned[0]):
+            return [] if held else [heapq.heappop(returned)]
+        wanted, room = self._asks[rank], math.inf if terms.chunksize else mail.BATCH_BYTES
+        if self._has_all and not terms.chunksize:  # Small last batches end together.
+            wanted = min(
+                wanted, math.ceil((len(returned) + len(self._fresh)) / (2 * len(self._held)))
+            )
         indices: list[int] = []
-        if self._has_all and not self._terms.chunksize:  # Small last batches end together.
-            left = len(returned) + self._count - self._next
-            wanted = min(wanted, math.ceil(left / (2 * len(self._held))))
-        # An index that was lost may be what killed its rank, so it must take no other with it.
-        if returned and returned[0] in self._losses:
-            wanted = 1
-        while (
-            returned and len(indices) < wanted and (wanted == 1 or returned[0] not in self._losses)
-        ):
-            indices.append(heapq.heappop(returned))
-        if not indices:
-            indices = list(range(self._next, min(self._next + wanted, self._count)))
-        items = self._items_for(indices) if self._terms.length is None else []
-        for index in indices[len(items) :] if items else ():
-            if index < self._next:
-                heapq.heappush(returned, index)
-        indices = indices[: len(items) or None]
-        self._next = max(self._next, indices[-1] + 1)
+        while len(indices) < wanted and room > 0 and self._has_indices():
+            if returned and self._is_last_try(returned[0]):
+                break
+            indices.append(heapq.heappop(returned) if returned else self._fresh.take())
+            room -= mail.size_of(self._items.get(indices[-1]))
+        return indices
+
+    def _is_last_try(self, index: int) -> bool:
+        return self._losses.get(index) == self._terms.max_retries
+
+    def _grant(self, rank: int, indices: list[int]) -> None:
+        del self._asks[rank]
         self._held[rank].update(indices)
         self._progressed_at = self._port.now()
+        items = [self._items[index] for index in indices if index in self._items]
         self._say(rank, [Says.GRANT, indices], items)
-
-    def _items_for(self, indices: list[int]) -> list[Encoded]:
-        """Return the items of as many of the first indices as may travel together."""
-        room = mail.BATCH_BYTES if self._terms.chunksize is None else math.inf
-        items = []
-        for index in itertools.takewhile(self._items.__contains__, indices):
-            items.append(self._items[index])
-            if (room := room - mail.size_of(items[-1])) < 0:
-                break
-        return items
 
     def _on_record(self, rank: int, header: Header, objects: list[Arrived]) -> bool:
         match header if rank in self._members else None:
