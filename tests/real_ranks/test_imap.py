@@ -442,3 +442,10 @@ async def test_an_item_that_kills_its_rank_fails_none_that_ran_beside_it(rank, s
     options = {"concurrency": 32, "max_retries": 1, "return_exceptions": True}
     pairs = [pair async for pair in Channel().imap(fn if rank else None, range(24), **options)]
     assert [index for index, result in pairs if result != index] == ([] if rank else [10])
+
+
+@on_ranks(2)
+def test_errors_reach_every_rank_through_the_restricted_loader(rank, size):
+    channel = Channel(weights_only=True)
+    one, error = channel.map(int, "1x", None, return_exceptions=True).wait()
+    assert one == 1 and type(error) is RemoteError and "Item 1 failed" in str(error)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._compat import devices
+from asyncobj._errors import PeerLostError, RemoteError
 from asyncobj._protocol.requests import EVERYONE
 from asyncobj._runtime import workers
 from asyncobj._runtime.failures import clone, detach
@@ -14,6 +15,7 @@ from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.runner import drain
 from asyncobj._services.jobs.running import Function
 
+_ERRORS = (RemoteError, PeerLostError)
 _TELLING_TIME = 1.0  # How long a rank whose function has raised waits for the others to be told.
 
 
@@ -65,7 +67,7 @@ def _collect(job: Job, progress: Callable[[int], object] | None, result: Promise
                     progress(len(arrived))
             if not missing:
                 is_for_all = job.channel.action.root == EVERYONE and job.opening.session.size > 1
-                objects = [job.channel.encode(values)] if is_for_all else []
+                objects = [job.channel.encode(_with_plain_errors(values))] if is_for_all else []
                 job.post(partial(job.scheduler.end, None, objects))
     except BaseException as error:
         job.stop(detach(error))
@@ -81,8 +83,24 @@ def _conclude(job: Job, values: object, result: Promise) -> None:
     try:
         with job.opening.caller.on_stream():
             for encoded in job.runner.ending.objects:
-                values = job.channel.decode(encoded)
+                values = _with_errors(*cast(Any, job.channel.decode(encoded)))
             readiness = None if values is None else devices.mark_result(values)
         result.settle(Outcome(values, readiness=readiness))
     except BaseException as failure:
         result.fail(detach(failure))
+
+
+def _with_plain_errors(values: list[Any]) -> tuple[list[object], list[int]]:
+    """The restricted loader of `weights_only` admits no exception, so these travel as tuples."""
+    plain, failed = values.copy(), [i for i, value in enumerate(values) if type(value) in _ERRORS]
+    for index in failed:
+        error = values[index]
+        plain[index] = _ERRORS.index(type(error)), str(error), error.ranks
+    return plain, failed
+
+
+def _with_errors(values: list[Any], failed: list[int]) -> list[object]:
+    for index in failed:
+        kind, text, ranks = values[index]
+        values[index] = _ERRORS[kind](text, ranks=ranks)
+    return values
