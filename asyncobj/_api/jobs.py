@@ -147,12 +147,13 @@ def _length(items: Any) -> int:
             f"items must have a length and take an index, unlike a {kind}; pass a list, or use "
             "imap, which takes any iterable"
         )
-    if _is_pandas(items, "DataFrame"):
+    if _is_a(items, "pandas", "DataFrame"):
         raise TypeError(
             "items[i] of a DataFrame is a column; pass frame.to_dict('records') for its rows, or "
             "one column"
         )
-    if isinstance(items, Mapping) and not all(key in items for key in range(len(items))):
+    has_keys = isinstance(items, Mapping) and not _is_a(items, "tensordict", "TensorDictBase")
+    if has_keys and not all(key in items for key in range(len(items))):
         raise TypeError(
             f"items is a {kind} whose keys are not 0 to {len(items) - 1}; pass "
             "list(items.values()) or list(items.items())"
@@ -161,8 +162,8 @@ def _length(items: Any) -> int:
 
 
 def _by_position(items: Any) -> Any:
-    return items.iloc if _is_pandas(items, "Series") else items
+    return items.iloc if _is_a(items, "pandas", "Series") else items
 
 
-def _is_pandas(items: object, class_name: str) -> bool:
-    return isinstance(items, getattr(sys.modules.get("pandas"), class_name, ()))
+def _is_a(items: object, package: str, class_name: str) -> bool:
+    return isinstance(items, getattr(sys.modules.get(package), class_name, ()))

@@ -105,8 +105,11 @@ def _rebuilt(model: Any, parts: dict[Any, Any]) -> object:
     for key, value in parts.items():
         if isinstance(rebuilt, MutableMapping):
             rebuilt[key] = value
-        else:
-            object.__setattr__(rebuilt, key, value)  # The dataclass may be frozen.
+            continue
+        try:
+            setattr(rebuilt, key, value)
+        except dataclasses.FrozenInstanceError:
+            object.__setattr__(rebuilt, key, value)
     return rebuilt
 
 

@@ -231,3 +231,24 @@ def test_a_tensor_dict(rank, size, is_locked):
     mean = Channel().all_reduce(mine.lock_() if is_locked else mine, ReduceOp.AVG).wait()
     assert type(mean) is type(mean["val"]) is TensorDict and mean.batch_size == (2,)
     assert (mean["hits"].tolist(), mean["val", "loss"].tolist()) == ([1, 2], [1, 1])
+    assert Channel().map(lambda row: row["hits"].item(), mean, None).wait() == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_tensorclass():
+    from tensordict import tensorclass
+
+    global Hits  # Pickle finds a class by its name.
+
+    @tensorclass
+    class Hits:
+        count: torch.Tensor
+
+    mean = Channel().all_reduce(Hits(torch.tensor([1, 2]), batch_size=[2]), ReduceOp.AVG).wait()
+    assert type(mean) is Hits and mean.to_dict()["count"].dtype == torch.float32
+
+
+@on_ranks(2)
+def test_the_mean_of_masked_arrays_keeps_their_mask(rank, size):
+    mine = np.ma.array([rank + 1.0, -999], mask=[False, True])
+    assert Channel().all_reduce(mine, ReduceOp.AVG).wait().tolist() == [1.5, None]
