@@ -1,8 +1,9 @@
 """What each ReduceOp makes of one leaf from each rank: numbers, tensors or arrays, in any mix."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ Leaves = Callable[[list[Any]], object]
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _total(leaves: list[Any]) -> Any:
+def _total(leaves: Iterable[Any]) -> Any:
     return functools.reduce(operator.add, leaves)
 
 
@@ -36,7 +37,7 @@ def _average(leaves: list[Any]) -> object:
     if not arrays and all(leaf == leaves[0] for leaf in leaves):
         return quotient if (quotient := leaves[0] / 1) == leaves[0] else leaves[0]
     total = _total(leaves)
-    has_overflowed = isinstance(total, float) and abs(total) == float("inf")
+    has_overflowed = isinstance(total, float) and abs(total) == math.inf
     return (
         _total([leaf / len(leaves) for leaf in leaves]) if has_overflowed else total / len(leaves)
     )
@@ -46,10 +47,10 @@ def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Te
     dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     is_complex = dtype.is_complex or any(isinstance(leaf, complex) for leaf in leaves)
     wide_type, device = torch.complex128 if is_complex else torch.float64, tensors[0].device
-    wide = [torch.as_tensor(leaf, dtype=wide_type, device=device) for leaf in leaves]
-    mean: torch.Tensor = _total(wide) / len(wide)
-    if mean.layout is torch.strided:
-        mean = _corrected(torch, mean, wide)
+    widen = functools.partial(torch.as_tensor, dtype=wide_type, device=device)
+    mean: torch.Tensor = _total(map(widen, leaves)) / len(leaves)
+    if dtype in (torch.int64, torch.float64, torch.complex128) and mean.layout is torch.strided:
+        mean = _corrected(torch, mean, leaves, widen)
     if dtype.is_complex or (dtype.is_floating_point and not is_complex):
         return mean.to(dtype)
     # Dividing integers gives float32, which cannot hold the larger ones.
@@ -59,17 +60,21 @@ def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Te
 
 def _average_arrays(leaves: list[Any]) -> object:
     dtype = np.result_type(*leaves, 1.0)
-    wide = [np.asanyarray(leaf, np.result_type(dtype, np.float64)) for leaf in leaves]
+    widen = functools.partial(np.asanyarray, dtype=(wide_type := np.result_type(dtype, np.float64)))
     with np.errstate(over="ignore"):
-        return _corrected(np, _total(wide) / len(wide), wide).astype(dtype)[()]
+        mean = _total(map(widen, leaves)) / len(leaves)
+    if dtype == wide_type:
+        mean = _corrected(np.ma if np.ma.isMaskedArray(mean) else np, mean, leaves, widen)
+    return mean.astype(dtype)[()]
 
 
-def _corrected(library: Any, mean: Any, wide: list[Any]) -> Any:
-    """Even the widest sum can overflow, or round so that equal values have another mean."""
-    divided_first = _total([leaf / len(wide) for leaf in wide])
-    are_equal = functools.reduce(operator.and_, [leaf == wide[0] for leaf in wide])
+def _corrected(library: Any, mean: Any, leaves: list[Any], widen: Callable[[Any], Any]) -> Any:
+    """Nothing is wider than 64 bits, so such a sum can overflow, or round equal values apart."""
+    first = widen(leaves[0])
+    divided_first = _total(widen(leaf) / len(leaves) for leaf in leaves)
+    are_equal = functools.reduce(operator.and_, (widen(leaf) == first for leaf in leaves))
     return library.where(
-        are_equal, wide[0], library.where(library.isinf(mean), divided_first, mean)
+        are_equal, first, library.where(abs(mean) == math.inf, divided_first, mean)
     )
 
 
