@@ -293,3 +293,6 @@ def test_the_launcher_works_however_the_package_was_installed(tmp_path, source):
     home = tree if source == "nothing" else packages
     output = run(*launcher, script, cwd=cwd, PYTHONPATH="")
     assert output.split() == ["asyncobj", str(home / "asyncobj" / "__init__.py")]
+    if source == "wheel":
+        (packages / "early.pth").write_text("import torch")
+        assert run(*launcher, script, cwd=cwd, PYTHONPATH="") == output

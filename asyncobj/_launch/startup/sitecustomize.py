@@ -37,27 +37,30 @@ class _TorchFinder:
                 load(module)
                 if module.__name__ == name and self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    self._patch()
+                    _patch(self._settings)
 
             spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
         return spec
 
-    def _patch(self) -> None:
-        import json
 
-        settings = json.loads(self._settings)
-        try:
-            from asyncobj._launch.patch import patch_torch
-        except Exception:
-            if settings["pid"] == os.getpid():
-                raise
-            return  # This child has another environment, and runs as it would have.
-        patch_torch(**settings["options"])
+def _patch(text: str) -> None:
+    import json
+
+    settings = json.loads(text)
+    try:
+        from asyncobj._launch.patch import patch_torch
+    except Exception:
+        if settings["pid"] == os.getpid():
+            raise
+        return  # This child has another environment, and runs as it would have.
+    patch_torch(**settings["options"])
 
 
 _folder = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _folder]
-if _settings := os.environ.get("ASYNCOBJ_PATCH"):
+if (_settings := os.environ.get("ASYNCOBJ_PATCH")) and "torch" in sys.modules:
+    _patch(_settings)  # A .pth file has imported it.
+elif _settings:
     sys.meta_path.insert(0, _TorchFinder(_settings))
 
 # This module hides the user's of the same name. If there is none, Python ignores the ImportError.
