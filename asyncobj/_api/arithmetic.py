@@ -49,7 +49,7 @@ def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Te
     wide_type, device = torch.complex128 if is_complex else torch.float64, tensors[0].device
     widen = functools.partial(torch.as_tensor, dtype=wide_type, device=device)
     mean: torch.Tensor = _total(map(widen, leaves)) / len(leaves)
-    if dtype in (torch.int64, torch.float64, torch.complex128) and mean.layout is torch.strided:
+    if (is_complex or dtype in (torch.int64, torch.float64)) and mean.layout is torch.strided:
         mean = _corrected(torch, mean, leaves, widen)
     if dtype.is_complex or (dtype.is_floating_point and not is_complex):
         return mean.to(dtype)
@@ -61,15 +61,15 @@ def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Te
 def _average_arrays(leaves: list[Any]) -> object:
     dtype = np.result_type(*leaves, 1.0)
     widen = functools.partial(np.asanyarray, dtype=(wide_type := np.result_type(dtype, np.float64)))
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         mean = _total(map(widen, leaves)) / len(leaves)
-    if dtype == wide_type:
-        mean = _corrected(np.ma if np.ma.isMaskedArray(mean) else np, mean, leaves, widen)
+        if dtype == wide_type or dtype.kind == "c":
+            mean = _corrected(np.ma if np.ma.isMaskedArray(mean) else np, mean, leaves, widen)
     return mean.astype(dtype)[()]
 
 
 def _corrected(library: Any, mean: Any, leaves: list[Any], widen: Callable[[Any], Any]) -> Any:
-    """Nothing is wider than 64 bits, so such a sum can overflow, or round equal values apart."""
+    """A sum of 64-bit values can overflow or round, and a complex infinity divides badly."""
     first = widen(leaves[0])
     divided_first = _total(widen(leaf) / len(leaves) for leaf in leaves)
     are_equal = functools.reduce(operator.and_, (widen(leaf) == first for leaf in leaves))
