@@ -140,7 +140,7 @@ class Scheduler:
         return bool(self._returned or (self._fresh and not self.is_full))
 
     def _choose(self, rank: int) -> list[int]:
-        """Take the indices that a rank is to get. There are none if it must finish its own first."""
+        """Take the indices that a rank is to get. It may have to finish its own first."""
         terms, returned, held = self._terms, self._returned, self._held[rank]
         # An index on its last try may be what kills its rank, so it must take no other with it.
         if self._losses and any(map(self._is_last_try, held)):

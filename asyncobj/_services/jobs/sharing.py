@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from asyncobj._call.promise import NothingYet, Promise, hand_over
 from asyncobj._errors import DeadlineError, name_ranks
+from asyncobj._runtime.failures import clone
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.subchannel import done_within, error_of, error_of_async
 
@@ -69,7 +70,7 @@ class Share(Generic[T]):
             raise NothingYet
         if not offered:
             error, self._has_raised = None if self._has_raised else job.error(), True
-            raise error or stop
+            raise clone(error) if error else stop
         index = offered[0][0]
         # Other ranks may end once the index is done, so reading the item must come first.
         try:

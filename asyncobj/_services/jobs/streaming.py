@@ -41,6 +41,7 @@ class Streaming:
         self._early: dict[int, Arrived | Problem] = {}  # The results that wait for their turn.
         self._next_index = 0
         self._tasks: list[asyncio.Task[None]] = []
+        self._finalizers: list[weakref.finalize[Any, Any]] = []
         self._has_begun = self._is_finished = self._has_left = False
         job.open(at_exit=self._leave_at_exit)
 
@@ -99,6 +100,12 @@ class Streaming:
             self._has_left = True
             self._job.leave()
             self._release()
+
+    def leave_without(self, iterator: object) -> None:
+        """Leave once `iterator` has been dropped."""
+        if not self._is_finished:
+            self._finalizers.append(finalizer := weakref.finalize(iterator, self.leave))
+            finalizer.atexit = False
 
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> None:
         if self._has_begun:
@@ -172,6 +179,8 @@ class Streaming:
 
     def _release(self) -> None:
         self._is_finished = True
+        while self._finalizers:  # Through an error's traceback they would keep themselves alive.
+            self._finalizers.pop().detach()
         self._early.clear()
         self._job.scheduler.results.clear()
         while self._tasks:
@@ -189,7 +198,7 @@ class Stream(Generic[S]):
     def __init__(self, streaming: Streaming, outer: "Stream[S] | None" = None) -> None:
         self._streaming = streaming
         self._outer = outer
-        weakref.finalize(self, streaming.leave).atexit = False
+        streaming.leave_without(self)
 
     def __iter__(self) -> "Stream[S]":
         # A loop gets an iterator of its own, so that `break` drops one even if a name holds this.
