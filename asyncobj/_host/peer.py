@@ -193,6 +193,10 @@ class Peer:
             return math.inf
         return self._host.engine.admit(manifest.channel, manifest.turn, manifest.src)
 
+    def borrows(self, manifest: link_frames.Manifest) -> bool:
+        engine = self._host.engine
+        return self.link.is_local and engine.borrows(manifest.channel, manifest.turn, manifest.src)
+
     def arriving(self, addressed: AddressedPayload) -> None:
         if addressed.channel != _ENCRYPTED:
             self._host.engine.arriving(addressed)

@@ -102,6 +102,12 @@ class Engine:
             return math.inf if self.mailbox.is_expecting(src, turn) else None
         return self.collectives.admit(channel, turn)
 
+    def borrows(self, channel: int, turn: int, src: int) -> bool:
+        """Return whether a payload that was just admitted is best left in its sender's memory."""
+        if channel == MAIL:
+            return self.mailbox.context_of(src, turn).borrows
+        return self.collectives.calls[channel, turn].action.borrows
+
     def arriving(self, addressed: AddressedPayload) -> None:
         """A payload that was just admitted has begun to arrive."""
         if addressed.channel != MAIL:

@@ -144,6 +144,9 @@ class Mailbox:
     def is_expecting(self, src: int, number: int) -> bool:
         return (src, number) in self._incomplete
 
+    def context_of(self, src: int, number: int) -> Context:
+        return self._context(self._incomplete[src, number][1][0])
+
     def on_content(self, src: int, number: int, content: Content) -> None:
         message, address = self._incomplete.pop((src, number))
         message.content = content

@@ -42,4 +42,5 @@ COLLECTOR = Operation("collector", Senders.NOBODY, Receivers.ROOT)
 SHARE = Operation("share", Senders.NOBODY, Receivers.ALL)
 MAP = Operation("map", Senders.NOBODY, Receivers.ROOT)
 IMAP = Operation("imap", Senders.ALL, Receivers.ALL)  # Each says whether it has a function.
+LATEST = Operation("latest", Senders.NOBODY, Receivers.ROOT)
 FORFEIT = Operation("forfeit", Senders.NOBODY, Receivers.ALL)

@@ -35,6 +35,7 @@ class Context:
     max_bytes: float
     max_buffered: float
     buffers_large: bool = False  # Whether large messages too are taken before their receive.
+    borrows: bool = False  # As for a collective, for every message.
 
 
 class Collective(NamedTuple):
@@ -44,6 +45,7 @@ class Collective(NamedTuple):
     opens: Context | None = None
     length: int | None = None  # The number of items to share out, on which ranks must agree.
     op: str = ""  # One of REDUCE_OPS. A function has no name, and agrees with any.
+    borrows: bool = False  # Whether it reads a local sender's payload where that is, with no copy.
 
 
 class Send(NamedTuple):

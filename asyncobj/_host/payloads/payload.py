@@ -3,17 +3,22 @@
 import bisect
 import itertools
 import mmap
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from asyncobj._codec import memory
 from asyncobj._codec.dump import Capture
 from asyncobj._codec.load import Segment
-from asyncobj._compat import devices
+from asyncobj._compat import devices, system
 from asyncobj._host.payloads import shared_files
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._protocol.requests import Failure
+from asyncobj._runtime import workers
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
 
 _ONE_BLOCK_BELOW = 2**16
 
@@ -35,6 +40,8 @@ class HostPayload:
         self.is_staged = False
         self.made_for: object = None  # Once that request has ended, its file may be reused.
         self.failure: Failure | None = None  # Why the rest will never come.
+        self.is_being_filed: bool | None = None  # This is None until `put_in_file`.
+        self._borrowed: SharedFile | None = None
         self.watchers: dict[object, Callable[[], None]] = {}
         self._use(views)
 
@@ -54,6 +61,49 @@ class HostPayload:
         self.filled, self.failure, self.is_staged = filled, failure, False
         for watcher in list(self.watchers.values()):
             watcher()
+
+    def borrow(self, file: SharedFile, give_back: Callable[[], None]) -> None:
+        """Take the bytes to be the start of a sender's file. `release` then calls `give_back`."""
+        # A write to a private mapping, as by a `__setstate__`, leaves the file as it is.
+        mapping = mmap.mmap(file.descriptor, self.nbytes, access=mmap.ACCESS_COPY)
+        self._borrowed = file
+        whole, bounds = memoryview(mapping), itertools.accumulate(self.sizes, initial=0)
+        self._use([whole[start:stop] for start, stop in itertools.pairwise(bounds)])
+        self._give_back = weakref.finalize(self, give_back)
+        self._give_back.atexit = False
+
+    def read(self, source: torch.Tensor, target: memoryview) -> bool:
+        """If `source` is a view of borrowed bytes, copy them from the file and return True.
+
+        Reading through the mapping would make its pages count as this process's memory.
+        """
+        if not (self._borrowed and source.is_cpu):
+            return False
+        start = source.data_ptr() - memory.address_of(self._views[0])
+        if is_borrowed := 0 <= start < self.nbytes:
+            system.read_file(self._borrowed.descriptor, [target], start)
+        return is_borrowed
+
+    def release(self) -> None:
+        if self._borrowed:
+            self._borrowed = None
+            self._use([])
+            self._give_back()
+
+    def put_in_file(self) -> None:
+        """Give a whole payload a file, for receivers that borrow. Its watchers hear of the end."""
+
+        def finish(file: SharedFile | None) -> None:
+            self.file, self.is_being_filed = file, False
+            self.fill(self.filled, self.failure)
+
+        def write() -> None:
+            file = shared_files.write(self._views, may_exceed_limit=True)
+            shared(IoThread).post(partial(finish, file))
+
+        if self.is_being_filed is None:
+            self.is_being_filed = True
+            workers.submit_blocking(write)
 
     def _use(self, views: Sequence[memoryview]) -> None:
         self._views = views

@@ -3,6 +3,9 @@
 A manifest gives the sizes, so that the receiver can allocate. Pieces follow as the payload fills, a
 few at a time, and the receiver answers each. If a carrier fails, the sender goes back to the last
 byte that was taken and uses another.
+
+A receiver that borrows wants the whole payload in one file. It answers that piece only once it has
+loaded the object, so the sender leaves the file as it is until then.
 """
 
 import enum
@@ -20,6 +23,8 @@ from asyncobj._protocol import agreement, wire
 from asyncobj._protocol.frames import AddressedPayload, decode_text, encode_text
 from asyncobj._protocol.link_frames import Abort, Answer, Manifest, Piece
 from asyncobj._protocol.requests import Content, Failure, Refusal
+from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.process import shared
 
 _WINDOW = 8  # The pieces in flight, which must cover the round trip of an answer.
 
@@ -28,6 +33,7 @@ class PieceStatus(enum.IntEnum):
     TAKEN = 1
     UNWANTED = 2
     FAILED = 3
+    WANTS_FILE = 4
 
 
 class TransferOwner(Protocol):
@@ -41,6 +47,8 @@ class TransferOwner(Protocol):
     def carrier_failed(self, kind: CarrierKind) -> None: ...
 
     def admit(self, manifest: Manifest) -> float | None: ...
+
+    def borrows(self, manifest: Manifest) -> bool: ...
 
     def arriving(self, addressed: AddressedPayload) -> None: ...
 
@@ -113,6 +121,11 @@ class Sender:
         """Go on after a change to one transfer."""
         transfer = self._transfers[number]
         payload = transfer.payload
+        is_waiting_for_file = transfer.status is PieceStatus.WANTS_FILE and not transfer.in_flight
+        if is_waiting_for_file and payload.filled == payload.nbytes:
+            payload.put_in_file()
+            if not payload.is_being_filed:
+                transfer.offered, transfer.status = 0, PieceStatus.TAKEN
         is_over = transfer.taken == payload.nbytes or transfer.status is PieceStatus.UNWANTED
         if not transfer.in_flight and (is_over or payload.failure):
             if payload.failure and not is_over:
@@ -147,6 +160,7 @@ class Receiver:
         self._owner = owner
         self._rank = rank
         self._transfers: dict[int, tuple[AddressedPayload, HostPayload]] = {}
+        self._borrowing: dict[int, bool] = {}  # By transfer, with whether it has asked for a file.
 
     def on_manifest(self, manifest: Manifest) -> None:
         if (max_bytes := self._owner.admit(manifest)) is None:
@@ -165,6 +179,8 @@ class Receiver:
             payload.fill(0, Failure(self._rank, text))
         else:
             self._transfers[manifest.transfer] = addressed, payload
+            if self._owner.borrows(manifest):
+                self._borrowing[manifest.transfer] = False
         self._owner.arriving(addressed)
         if refusal:
             self._owner.received(addressed, refusal)
@@ -177,6 +193,14 @@ class Receiver:
         _, payload = self._transfers[piece.transfer]
         if not 0 <= piece.start < piece.stop <= payload.nbytes:
             raise wire.WireError("a piece ran past its payload")
+        has_asked = self._borrowing.pop(piece.transfer, None)
+        if has_asked is not None and piece.carrier == CarrierKind.FILE:
+            if piece.stop - piece.start == payload.nbytes:
+                return self._borrow(piece, payload)
+            if piece.start or not has_asked:  # If it begins again in pieces, it has no file.
+                self._borrowing[piece.transfer] = True
+                carrier.receive(piece, None, lambda _: None)
+                return self._answer(piece, PieceStatus.WANTS_FILE)
         carrier.receive(
             piece, payload.slice(piece.start, piece.stop), partial(self._on_read, piece)
         )
@@ -184,6 +208,7 @@ class Receiver:
     def on_abort(self, frame: Abort) -> None:
         if frame.transfer in self._transfers:
             addressed, payload = self._transfers.pop(frame.transfer)
+            self._borrowing.pop(frame.transfer, None)
             failure = Failure(frame.rank, decode_text(frame.data))
             payload.fill(payload.filled, failure)
             self._owner.received(addressed, failure)
@@ -192,6 +217,18 @@ class Receiver:
         while self._transfers:
             _, payload = self._transfers.popitem()[1]
             payload.fill(payload.filled, failure)
+
+    def _borrow(self, piece: Piece, payload: HostPayload) -> None:
+        answer = partial(shared(IoThread).post, partial(self._answer, piece, PieceStatus.TAKEN))
+        try:
+            if not (file := self._owner.link.files.popleft()):
+                raise OSError("this process is out of descriptors")
+            payload.borrow(file, answer)
+        except OSError:  # The sender then takes another way.
+            return self._answer(piece, PieceStatus.FAILED)
+        addressed, _ = self._transfers.pop(piece.transfer)
+        payload.fill(payload.nbytes)
+        self._owner.received(addressed, payload)
 
     def _on_read(self, piece: Piece, is_whole: bool) -> None:
         if piece.transfer not in self._transfers:
