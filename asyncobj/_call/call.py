@@ -215,12 +215,13 @@ class Call(Promise):
             contents = {src: contents[src] for src in builder.sources if src in contents}
         if not builder.decodes:
             return self._end(builder.build(self.request, contents))
-        objects = None if builder.combine and contents else load_plain(contents, self.options)
+        needs_worker = contents and (builder.combine or builder.into is not None)
+        objects = None if needs_worker else load_plain(contents, self.options)
         if objects is not None:
             if self.trace:
                 self.trace.bytes_in = sum(map(len, contents.values()))
             return self._end(builder.build(self.request, objects))
-        unpickling = Unpickling(self, contents, builder.combine)
+        unpickling = Unpickling(self, contents, builder.combine, builder.into)
         earlier = self.message and self.message.unpickled
         if isinstance(earlier, Unpickling) and earlier.settings == unpickling.settings:
             unpickling = earlier
@@ -284,7 +285,7 @@ class Call(Promise):
     def _end(self, outcome: Outcome) -> None:
         offered = self.__dict__.setdefault("_offered", outcome)
         if self._unpickling and not self.is_withdrawable:
-            self._unpickling = None  # A receive keeps this, in case it is given back.
+            self._unpickling, self._builder = None, NOTHING  # A receive may be given back.
         if self._is_released:
             self.session.transport.pending.pop(self.request, None)
         if self.is_withdrawable and self._awaits:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Objects
-from asyncobj._codec import inline, load
+from asyncobj._codec import inline, load, placing
 from asyncobj._codec.interpreter import with_quick_switches
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import agreement
@@ -45,13 +45,18 @@ class Unpickling(Promise):
     """
 
     def __init__(
-        self, call: "Call", contents: Contents, combine: Callable[[Objects], object] | None = None
+        self,
+        call: "Call",
+        contents: Contents,
+        combine: Callable[[Objects], object] | None = None,
+        into: object = None,
     ) -> None:
         super().__init__()
         self._request, self._options, self._caller = call.request, call.options, call.caller
         self._calls_trace = call.trace
         self._contents = contents
         self._combine = combine
+        self._into = into
         self._running: dict[str, object] = {}
         options = call.options
         self.settings = options.map_location, options.pickle_module, call.caller.device_index
@@ -71,12 +76,20 @@ class Unpickling(Promise):
             if self._running.get("runner") is runner:
                 self._running.clear()
         if self._decided:
-            self._contents = {}
+            contents, self._contents, self._into = self._contents, {}, None
+            for content in contents.values():
+                if type(content) is not bytes and isinstance(content, placing.Borrowed):
+                    content.release()
 
     def _load(self, may_import: bool) -> Outcome:
         request, options, caller = self._request, self._options, self._caller
-        loader = load.Loader(
-            options.map_location, caller, options.pickle_module, options.weights_only, may_import
+        new_loader = partial(
+            load.Loader,
+            options.map_location,
+            caller,
+            options.pickle_module,
+            options.weights_only,
+            may_import,
         )
         with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
             encoded = {src: _segments(content) for src, content in self._contents.items()}
@@ -86,6 +99,9 @@ class Unpickling(Promise):
                     raise agreement.refusal_error(request, src, refusal)
             if self._calls_trace:
                 self._calls_trace.bytes_in = sum(sizes.values())
+            if self._into is not None:
+                return self._load_into(encoded, new_loader)
+            loader = new_loader()
             objects = dict(zip(encoded, loader.load_all(list(encoded.values())), strict=True))
             readiness = loader.readiness
             if self._combine:
@@ -93,6 +109,17 @@ class Unpickling(Promise):
                 tensors = readiness.tensors if readiness else ()
                 readiness = devices.mark_result(objects[0], tensors=tensors)
         return Outcome(objects, readiness=readiness)
+
+    def _load_into(
+        self, encoded: Mapping[int, Sequence[load.Segment]], new_loader: Callable[..., load.Loader]
+    ) -> Outcome:
+        ((src, segments),) = encoded.items()
+        content = self._contents[src]
+        borrowed = content if isinstance(content, placing.Borrowed) else None
+        result, loader, targets = placing.load_into(self._into, segments, new_loader, borrowed)
+        written = {target.device for target in targets if devices.is_accelerator(target.device)}
+        arrived = loader.readiness.tensors if loader.readiness else ()
+        return Outcome({src: result}, readiness=devices.mark_result(None, written, arrived))
 
 
 def _segments(content: Any) -> Sequence[load.Segment]:

@@ -18,6 +18,7 @@ class Builder(NamedTuple):
     combine: Callable[[Objects], object] | None = None
     sources: Iterable[int] | None = None  # The ranks whose objects it needs, if not all.
     decodes: bool = True  # If not, `build` gets the objects as they have come.
+    into: object = None  # The tensors that those of the one object are copied to.
 
 
 def constant(value: object) -> Builder:

@@ -6,13 +6,14 @@ import io
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from asyncobj._codec import memory
 from asyncobj._codec.batches import Batch
@@ -46,8 +47,15 @@ class Loader:
         module: ModuleType,
         weights_only: bool,
         may_import: bool = True,
+        usual: Container[int] | None = None,
     ) -> None:
-        """`may_import` says whether to wait for the locks of modules that are being imported."""
+        """`may_import` says whether to wait for the locks of modules that are being imported.
+
+        With `usual`, only the storages of those numbers are loaded as usual. The others stay where
+        their bytes are, and are valid only as long as those.
+        """
+        self.storages: list[StorageWeakRef] = []  # With `usual`, all of them, in their order.
+        self._usual = usual
         self.map_location = map_location
         self.readiness: devices.Readiness | None = None
         self.ran_user_code = weights_only  # The restricted loader does not say what it has called.
@@ -58,7 +66,7 @@ class Loader:
         self._weights_only = weights_only
         self._segments: Sequence[Segment] = ()
         self._unread: Iterator[Segment] = iter(())
-        self._bundle: Sequence[torch.Tensor] = ()
+        self._bundles: dict[torch.device, Sequence[torch.Tensor]] = {}
         self._batches: list[Batch] = []
         self._feeds: dict[int, Iterator[torch.Tensor]] = {}
 
@@ -70,6 +78,7 @@ class Loader:
             loaded = with_rare_collections(load) if is_large else load()
         finally:
             _loader.reset(token)
+            self._bundles = {}
             torch_private.validate_sparse(self._weights_only)
         if self.ran_user_code:
             self.readiness = devices.mark_result(None, tensors=self._on_device)
@@ -83,14 +92,19 @@ class Loader:
         return self._caller.device() if on_accelerator else devices.CPU
 
     def storage(self, data: Data, on_accelerator: bool) -> torch.UntypedStorage:
-        target = self.device(on_accelerator)
-        if isinstance(data, int):
-            self._bundle = self._bundle or self._open_bundle(target)
-            return self._bundle[data].untyped_storage()
-        segment = next(self._unread) if data is None else memoryview(data)
-        if target.type == "cpu" and isinstance(segment, memoryview):
-            return memory.storage_of(segment)
-        return self._move(segment, target, lambda whole: [whole])[0].untyped_storage()
+        if self._usual is None:
+            return self._storage_on(self.device(on_accelerator), data)
+        if len(self.storages) in self._usual:
+            storage = self._storage_on(self.device(on_accelerator), data)
+        elif data is not None:
+            storage = self._storage_on(devices.CPU, data)
+        elif isinstance(segment := next(self._unread), torch.Tensor):
+            start = int(segment.storage_offset())
+            storage = segment.untyped_storage()[start : start + len(segment)]
+        else:
+            storage = memory.as_tensor(segment).untyped_storage()
+        self.storages.append(StorageWeakRef(storage))
+        return storage
 
     def blob(self, number: int) -> bytes:
         segment = self._segments[1 + number]
@@ -111,7 +125,7 @@ class Loader:
         if mark == PRELUDE_MARK and not self._weights_only:
             (blob_count, self._batches), mark = pickle.load(file), file.read(1)
         self._segments, self._unread = segments, iter(segments[1 + blob_count :])
-        self._bundle, self._feeds = (), {}
+        self._bundles, self._feeds = {}, {}
         count = list_length(mark, file)
         return (
             self._unpickle(file) if count is None else [self._unpickle(file) for _ in range(count)]
@@ -121,6 +135,16 @@ class Loader:
         if self._weights_only:
             return torch_private.load_restricted(file, partial(_load_persistent, {}))
         return _unpickler_for(self._module)(file, buffers=map(_as_buffer, self._unread)).load()
+
+    def _storage_on(self, target: torch.device, data: Data) -> torch.UntypedStorage:
+        if isinstance(data, int):
+            if target not in self._bundles:
+                self._bundles[target] = self._open_bundle(target)
+            return self._bundles[target][data].untyped_storage()
+        segment = next(self._unread) if data is None else memoryview(data)
+        if target.type == "cpu" and isinstance(segment, memoryview):
+            return memory.storage_of(segment)
+        return self._move(segment, target, lambda whole: [whole])[0].untyped_storage()
 
     def _open_bundle(self, target: torch.device) -> Sequence[torch.Tensor]:
         *_, table, data = self._segments
