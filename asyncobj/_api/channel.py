@@ -1,6 +1,7 @@
 """Channel: every operation as a method that returns a future."""
 
 import dataclasses
+import functools
 import math
 import operator
 import pickle
@@ -34,6 +35,7 @@ from asyncobj._api.start import (
     start_service,
 )
 from asyncobj._call import results
+from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Options, Timeout, seconds
 from asyncobj._call.results import Builder
@@ -45,6 +47,7 @@ from asyncobj._services import streams
 from asyncobj._services.collector import Collector
 from asyncobj._services.jobs.sharing import Share
 from asyncobj._services.jobs.streaming import Stream
+from asyncobj._services.latest import Ends, Latest
 from asyncobj._services.standing import Standing
 
 T = TypeVar("T")
@@ -197,13 +200,15 @@ class Channel(ChannelBase):
         return self._collective(table.GATHER, obj, root, timeout, results.LIST)
 
     def broadcast(
-        self, obj: T | None = None, root: int = 0, *, timeout: Timeout = None
+        self, obj: T | None = None, root: int = 0, *, into: object = None, timeout: Timeout = None
     ) -> Future[T]:
         """Give every rank a copy of one rank's object.
 
         Args:
             obj: the object, on `root`. It is ignored elsewhere.
             root: the rank that has it.
+            into: nested mappings, lists and tuples of tensors. Each tensor that arrives is copied
+                to the one at its place, which the result then holds. It is ignored on `root`.
             timeout: overrides the channel's.
 
         Returns:
@@ -216,7 +221,14 @@ class Channel(ChannelBase):
             >>> Channel().broadcast({"lr": 0.1}, root=0).wait()
             {'lr': 0.1}
         """
-        return self._collective(table.BROADCAST, obj, root, timeout, results.ONE)
+
+        def check(_: Handle, session: Session) -> Checked:
+            action, objects, builder = collective(session, table.BROADCAST, obj, root, results.ONE)
+            if into is None or action.root == session.rank:
+                return action, objects, builder
+            return action._replace(borrows=True), objects, builder._replace(into=into)
+
+        return start(self, "broadcast", timeout, check)
 
     def scatter(
         self, objs: Sequence[T] | None = None, root: int = 0, *, timeout: Timeout = None
@@ -470,6 +482,39 @@ class Channel(ChannelBase):
             return Collective(table.COLLECTOR, rank, opens=context), {}, results.NOTHING
 
         return start_service(self, "collector", timeout, check, Collector, streams.abort)
+
+    def latest(self, root: int = 0, *, timeout: Timeout = None) -> Latest[Any]:
+        """Open a place where one rank publishes versions of an object. Every rank calls this.
+
+        Args:
+            root: the rank that publishes.
+            timeout: the default for each `get`.
+
+        Returns:
+            An object with `publish`, `get`, `version` and `close`, which is a context manager.
+
+        Raises:
+            TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
+
+        Example:
+            >>> with Channel().latest() as weights:
+            ...     weights.publish("old"), weights.publish("new"), weights.get().wait()
+            (1, 2, (2, 'new'))
+        """
+        ends_of = functools.cache(Ends)
+
+        def check(handle: Handle, session: Session) -> Checked:
+            context = new_context(handle, session, "latest", has_records=True)
+            context.borrows = True
+            rank = checks.index(root, "root", session.size)
+            return Collective(table.LATEST, rank, opens=context), {}, results.NOTHING
+
+        def run(opening: Call) -> Latest[Any]:
+            return Latest(ends_of(opening))
+
+        return start_service(
+            self, "latest", timeout, check, run, lambda call, _: ends_of(call).close()
+        )
 
     def share(self, items: Sequence[T], *, timeout: Timeout = None) -> Share[T]:
         """Give each item of a sequence to whichever rank asks next. Every rank calls this.

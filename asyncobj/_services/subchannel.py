@@ -10,9 +10,10 @@ from typing import Any, cast
 
 from asyncobj._call.call import Call
 from asyncobj._call.loading import Unpickling, load_plain
-from asyncobj._call.promise import Promise
+from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import NOTHING, Builder, Objects
 from asyncobj._codec import inline
+from asyncobj._compat import devices
 from asyncobj._errors import DeadlineError, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import Action, Collective, Contribution, Encoded, Receive, Send
@@ -78,7 +79,7 @@ class Subchannel:
         scalar = None if options.weights_only else inline.dump_scalar(obj)
         if scalar and len(scalar) <= options.context.max_bytes:
             return scalar
-        return self._unsubmitted(Send(0)).encode({0: obj})[0]
+        return self._unsubmitted(Send(0), self.opening.caller).encode({0: obj})[0]
 
     def decode(self, arrived: Encoded | Exception) -> object:
         """Load an object on this thread, whose streams may then use it."""
@@ -86,12 +87,23 @@ class Subchannel:
             raise arrived
         if (plain := load_plain({0: arrived}, self._coding)) is not None:
             return plain[0]
-        (unpickling := Unpickling(self._unsubmitted(Receive(0)), {0: arrived})).run(True)
-        return cast(Objects, unpickling.read())[0]
+        (loaded := Promise()).settle(self.load(arrived, self.opening.caller))
+        return loaded.read()
 
-    def explained(self, error: DeadlineError) -> Promise:
+    def load(self, encoded: Encoded, caller: devices.Caller, into: object = None) -> Outcome:
+        """Load an object on this thread, under a caller's modes and on its stream."""
+        unpickling = Unpickling(self._unsubmitted(Receive(0), caller), {0: encoded}, into=into)
+        unpickling.run(may_import=True)
+        outcome = unpickling.outcome
+        assert outcome
+        return (
+            outcome if outcome.failed else outcome._replace(value=cast(Objects, outcome.value)[0])
+        )
+
+    def explained(self, error: DeadlineError, timeout: float | None = None) -> Promise:
         """Return a promise that soon fails with the error, and with where its ranks are."""
-        promise, lateness = Promise(), Lateness(set(error.ranks), self.timeout)
+        promise = Promise()
+        lateness = Lateness(set(error.ranks), self.timeout if timeout is None else timeout)
 
         def fail(text: str = "") -> None:
             self.control.closers.pop(promise, None)
@@ -112,9 +124,9 @@ class Subchannel:
             return None
         return cast(Exception, clone(failed.copy))
 
-    def _unsubmitted(self, action: Action) -> Call:
+    def _unsubmitted(self, action: Action, caller: devices.Caller) -> Call:
         """Return a call that only holds the options, the site and the caller for the codec."""
-        request, caller = self.opening.request, self.opening.caller
+        request = self.opening.request
         call = Call(
             self.session,
             self._coding,

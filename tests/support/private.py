@@ -92,3 +92,13 @@ def is_scheduling():
     """Return whether any job of this process, or any call, has yet to be freed."""
     gc.collect()
     return bool(_world_transport().pending) or Job in map(type, gc.get_objects())
+
+
+def after_a_remote_piece(action):
+    """Call `action` once another machine has taken the first piece of a payload of this rank's."""
+    real = transfers.Sender.on_answer
+
+    def on_answer(sender, answer):
+        real(sender, answer) if sender._owner.link.is_local else action()
+
+    transfers.Sender.on_answer = on_answer

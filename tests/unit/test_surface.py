@@ -24,7 +24,8 @@ MEMBERS = {
     asyncobj: f"{ERRORS} {FUNCTIONS} Channel Collector Future aio",
     asyncobj.aio: "wrap",
     asyncobj.Channel: """rank size all_gather gather broadcast scatter all_to_all reduce all_reduce
-        scan barrier send recv recv_any collector share map imap members stacks shrink pending""",
+        scan barrier send recv recv_any collector share map imap latest
+        members stacks shrink pending""",
     asyncobj.Collector: "put close",
     asyncobj.Future: "wait value done then add_done_callback set_result set_exception",
 }

@@ -1,0 +1,211 @@
+"""broadcast(into=...)."""
+
+import collections
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from asyncobj import Channel, PeerLostError
+from tests.support.accelerators import accelerator, keep_busy, new_stream
+from tests.support.objects import assert_same
+from tests.support.private import after_a_remote_piece
+from tests.support.ranks import NCCL, SIM, die, on_ranks, use_device
+
+both_transports = pytest.mark.parametrize("transport", ["host", "group"])
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def counting(*shape, dtype=torch.float32):
+    return (torch.arange(int(np.prod(shape))) % 251).to(dtype).view(shape)
+
+
+def send_into(obj, into, channel=None):
+    channel = channel or Channel()
+    return channel.broadcast(None if channel.rank else obj, into=into).wait()
+
+
+@both_transports
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"copy": False}], ids=str)
+@pytest.mark.parametrize("rows", [3, 3000])
+@on_ranks(3)
+def test_each_tensor_goes_to_its_place(rank, size, transport, options, rows):
+    def make(fill):
+        def tensor(*shape, dtype=torch.float32):
+            return fill(counting(*shape, dtype=dtype))
+
+        small = {str(n): tensor(n, dtype=torch.int16) for n in range(20)}
+        return {"a": tensor(rows, 401), "b": [tensor(2049, dtype=torch.uint8), (tensor(), small)]}
+
+    into, expected = make(torch.zeros_like), make(torch.clone)
+    got = send_into(expected | {"step": 7}, into, Channel(transport=transport, **options))
+    assert_same(got, expected | {"step": 7})
+    assert (got["a"] is into["a"]) == (got["b"][1][0] is into["b"][1][0]) == (rank > 0)
+    assert_same(into, expected if rank else make(torch.zeros_like))
+
+
+@both_transports
+@on_ranks(3)
+def test_targets_of_every_kind(rank, size, transport):
+    source, tied, wide = counting(1500, 700), torch.zeros(1500, 700), torch.zeros(1500, 1400)
+    with torch.inference_mode():
+        inference = torch.zeros(1500, 700)
+    into = {
+        "parameter": torch.nn.Parameter(torch.zeros(1500, 700)),
+        "bfloat16": torch.zeros(1500, 700, dtype=torch.bfloat16),
+        "strided": wide[:, ::2],
+        "transposed": torch.zeros(700, 1500).T,
+        "from a transposed one": torch.zeros(1500, 700),
+        "inference": inference,
+        "tied": tied,
+        "tied too": tied.view(1500, 700),
+    }
+    sent = dict.fromkeys(into, source) | {"from a transposed one": source.T.contiguous().T}
+    loss = into["parameter"].square().sum()
+    # Each rank chooses for itself.
+    got = send_into(
+        Pair(sent, None), Pair(into, None) if rank == 2 else None, Channel(transport=transport)
+    )
+    assert type(got) is Pair and all(torch.equal(t.float(), source) for t in got.first.values())
+    if rank == 2:
+        assert all(got.first[name] is into[name] for name in into) and not wide[:, 1::2].any()
+        assert into["parameter"].requires_grad and into["parameter"].is_leaf
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@dataclasses.dataclass
+class Box:
+    tensor: torch.Tensor
+    shared: torch.Tensor
+
+
+@on_ranks(2, machines="0")
+def test_other_leaves_arrive_as_usual_and_keep_nothing_of_the_senders(rank, size):
+    def make(n):
+        shared = torch.full((10**5,), n)
+        box = Box(torch.full((10**5,), n), shared)
+        return {"w": shared, "box": box, "array": np.full(10**5, n), "bytes": bytes([n]) * 10**6}
+
+    into = {"w": torch.zeros(10**5, dtype=torch.int64)}
+    first = send_into(make(1), into)
+    for n in (2, 3):  # The sender uses its file again.
+        send_into(make(n), into)
+    assert first["box"].tensor.unique() == first["box"].shared.unique() == 1
+    assert set(first["array"]) == set(first["bytes"]) == {1}
+    assert first["box"].tensor.resize_(10**6).shape == (10**6,) and into["w"][-1] == 3 * rank
+
+
+@both_transports
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"b": [torch.zeros(3)]}, "into['b'][0] has shape (3,), but the one that came (2,)"),
+        ({"b": []}, "a tensor has come for into['b'][0]"),
+        ({"b": None}, "a tensor has come for into['b'][0]"),
+        ({"c": {"d": torch.zeros(1)}}, "into['c']['d'] is a tensor, but none has come"),
+        ({"step": torch.zeros(())}, "into['step'] is a tensor, but none has come"),
+        ({"b": [torch.zeros(1).expand(2)]}, "into['b'][0] is an expanded view"),
+    ],
+)
+@on_ranks(3)
+def test_a_wrong_place_is_named_and_nothing_is_written(rank, size, transport, change, text):
+    sent = {"a": torch.ones(10**5), "b": [torch.ones(2)], "step": 1}
+    into, channel = {"a": torch.zeros(10**5), "b": [torch.zeros(2)]}, Channel(transport=transport)
+    if rank == 2:
+        with pytest.raises(ValueError, match=re.escape(text)):
+            send_into(sent, into | change, channel)
+        assert not into["a"].any()
+    else:
+        assert_same(send_into(sent, into, channel), sent)
+    assert channel.all_gather(rank).wait() == [0, 1, 2]
+
+
+@on_ranks(2)
+def test_an_object_with_no_tensor_is_checked_too(rank, size):
+    future = Channel().broadcast({"a": 1}, into={"a": torch.zeros(1)})
+    if rank:
+        with pytest.raises(ValueError, match=r"into\['a'\]"):
+            future.wait()
+
+
+@on_ranks(2, fresh=True, machines="01")
+def test_a_sender_that_dies_in_mid_payload_leaves_into_unchanged(rank, size):
+    Channel().barrier().wait()
+    into = [torch.zeros(2**22) for _ in range(8)]
+    if rank == 1:
+        after_a_remote_piece(die)
+    with pytest.raises(PeerLostError):
+        Channel().broadcast([torch.ones_like(tensor) for tensor in into], 1, into=into).wait()
+    assert not any(tensor.any() for tensor in into)
+
+
+def peak_rise(action):
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    action()
+    return status("VmHWM") - before
+
+
+@pytest.mark.skipif("WITHOUT_LINUX" in os.environ, reason="needs files in memory")
+@pytest.mark.parametrize(("dtype", "copy"), [(torch.float32, True), (torch.bfloat16, False)])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_receiver_needs_under_a_tenth_of_the_model(rank, size, dtype, copy):
+    state = [
+        torch.full((2**14, 2**10), 1.0 - rank, dtype=dtype if rank else None) for _ in range(4)
+    ]
+    channel = Channel(copy=copy)
+    send_into([state[0][:1000]], [state[0][:1000]], channel)
+    rise = peak_rise(lambda: send_into(state, state, channel))
+    assert all(tensor.all() for tensor in state) and (rank == 0 or rise < 2**28 / 10)
+
+
+@pytest.mark.slow
+@both_transports
+@on_ranks(2, fresh=True, machines="0")
+def test_a_real_model_with_tied_weights(rank, size, transport):
+    os.environ.pop("RES_OPTIONS")
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    name = "distilbert/distilgpt2"
+    trained = AutoModelForCausalLM.from_pretrained(name)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).eval()
+    got = send_into(trained.state_dict(), model.state_dict(), Channel(transport=transport))
+    assert type(got) is collections.OrderedDict and got._metadata == trained.state_dict()._metadata
+    if rank:
+        assert model.lm_head.weight is model.transformer.wte.weight
+        tokens = torch.arange(8)[None]
+        assert torch.equal(model(tokens).logits, trained(tokens).logits)
+
+
+@both_transports
+@pytest.mark.parametrize("backend", [NCCL, SIM])
+@on_ranks(2, fresh=True, machines="0")
+def test_device_targets_are_written_in_stream_order_with_no_second_copy(
+    rank, size, backend, transport
+):
+    device, channel = use_device(backend), Channel(transport=transport)
+    state = [
+        torch.full((length,), 7.0 * (rank == 0), device=device) for length in [2**21] * 8 + [5]
+    ]
+    send_into(state[-1], state[-1], channel)
+    accelerator().synchronize()
+    reserved = accelerator().memory_reserved()
+    with new_stream():
+        keep_busy(0.3)
+        earlier = torch.empty_like(state[0]).copy_(state[0])
+        future = channel.broadcast(state, into=state)
+    with new_stream():
+        assert [set(tensor.tolist()) for tensor in future.wait()] == [{7}] * 9
+    if rank:
+        assert set(earlier.tolist()) == {0} and future.wait()[0] is state[0]
+        # NCCL itself delivers the object in one buffer on the device.
+        allowed = 2**23 + 2**26 * (transport == "group") + 2**26 / 10
+        assert accelerator().memory_reserved() - reserved < allowed

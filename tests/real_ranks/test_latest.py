@@ -1,0 +1,195 @@
+"""Channel.latest."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError
+from tests.support.private import engine_entries
+from tests.support.ranks import die, eventually, on_ranks, post, until
+
+
+class Counted:
+    captures = 0
+
+    def __reduce__(self):
+        Counted.captures += 1
+        return Counted, ()
+
+
+def read_all(weights, **options):
+    """Yield each version that a reader gets, until the root has closed."""
+    version = 0
+    with contextlib.suppress(ClosedError):
+        while True:
+            version, value = weights.get(version, **options).wait()
+            yield version, value
+
+
+@pytest.mark.parametrize("length", [1, 10**5])
+@pytest.mark.parametrize("has_into", [False, True])
+@on_ranks(3)
+def test_readers_get_whole_versions_rising_to_the_last(rank, size, length, has_into):
+    with Channel().latest(root=1) as weights:
+        if rank == 1:
+            value, Counted.captures = {"w": torch.zeros(length), "x": Counted()}, 0
+            for version in range(1, 101):
+                value["w"].fill_(version)
+                assert weights.publish(value) == version == weights.version
+            assert Counted.captures == 100 and weights.get().wait()[0] == 100
+        else:
+            into, versions = {"w": torch.zeros(length)} if has_into else None, []
+            for version, value in read_all(weights, into=into):
+                assert value["w"].unique() == version <= weights.version
+                assert not into or value["w"] is into["w"]
+                versions.append(version)
+            assert versions == sorted(set(versions)) and versions[-1] == 100
+    Channel().barrier().wait()
+
+
+@on_ranks(2)
+def test_a_late_reader_holds_up_nobody_and_finds_the_last_version(rank, size):
+    if rank == 1:
+        until("closed")
+    with Channel().latest() as weights:
+        if rank == 0:
+            assert weights.version == 0
+            weights.publish("old"), weights.publish("new")
+        else:
+            gets = [weights.get(), weights.get(1)]
+            eventually(lambda: weights.version == 2)
+            assert [get.wait() for get in gets] == [(2, "new")] * 2
+            assert weights.get(timeout=0).wait() == (2, "new")
+            with pytest.raises(ClosedError, match="last version is 2"):
+                weights.get(2).wait()
+            with pytest.raises(ValueError, match="only rank 0 may publish"):
+                weights.publish("mine")
+    post("closed")
+    with pytest.raises(ClosedError):
+        weights.get().wait() if rank else weights.publish("newer")
+    Channel().barrier().wait()
+
+
+@on_ranks(2)
+async def test_a_get_that_times_out_or_is_cancelled_writes_nothing(rank, size):
+    with Channel().latest() as weights:
+        if rank == 0:
+            until("gave up")
+            with pytest.raises(TypeError, match="pickle"):
+                weights.publish(threading.Lock())
+            assert weights.publish([torch.ones(10**5)]) == 1
+        else:
+            into = [torch.zeros(10**5)]
+            with pytest.raises(DeadlineError, match=r"(?s)above 0 from rank 0.*main thread"):
+                await weights.get(into=into, timeout=0.2)
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(weights.get(into=into), 0.01)
+            post("gave up")
+            with pytest.raises(ValueError, match=r"into\[0\] has shape"):
+                await weights.get(into=[torch.zeros(1)])
+            assert (await weights.get())[1][0].all() and not into[0].any()
+    await Channel().barrier()
+
+
+@pytest.mark.parametrize("has_closed", [False, True])
+@on_ranks(2, fresh=True)
+def test_a_root_that_is_gone(rank, size, has_closed):
+    weights = Channel().latest(root=1)
+    if rank == 1:
+        weights.publish("last")
+        if has_closed:
+            weights.close()
+        until("heard")
+        die()
+    assert weights.get().wait() == (1, "last")
+    if has_closed:
+        with pytest.raises(ClosedError):
+            weights.get(1).wait()
+    waiting = weights.get(1)
+    post("heard")
+    with pytest.raises(ClosedError if has_closed else PeerLostError):
+        waiting.wait()
+
+
+@on_ranks(3)
+def test_roots_that_differ_and_the_group_transport(rank, size):
+    with pytest.raises(ValueError, match=r'transport="group".*latest'):
+        Channel(transport="group").latest()
+    with pytest.raises(MismatchError):
+        Channel().latest(root=rank // 2).get().wait()
+    post(f"refused {rank}")
+    for other in range(size):
+        until(f"refused {other}")
+
+
+@on_ranks(2, fresh=True)
+def test_nothing_is_left_behind(rank, size):
+    def use():
+        with Channel().latest() as weights:
+            list(read_all(weights)) if rank else weights.publish(torch.ones(10**5))
+        Channel().barrier().wait()
+
+    use()
+    before = engine_entries()
+    for _ in range(30):
+        use()
+    eventually(lambda: engine_entries() < before + 10)
+
+
+class Signalling:
+    news = None
+
+    def __reduce__(self):
+        return signal_if_chosen, ()
+
+
+def signal_if_chosen():
+    if Signalling.news:
+        post(Signalling.news)
+        os.kill(os.getpid(), signal.SIGSTOP if Signalling.news == "stopping" else signal.SIGKILL)
+
+
+def held_bytes():
+    """Return this process's own memory, with the files in memory that it holds."""
+    nbytes = (info := psutil.Process().memory_info()).rss - info.shared
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            nbytes += path.stat().st_blocks * 512 * ("memfd:" in os.readlink(path))
+    return nbytes
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.slow)])
+@on_ranks(5, fresh=True, machines="0")
+def test_a_stopped_reader_and_a_killed_one_hold_up_nobody(rank, size, count):
+    channel, value = Channel(), torch.zeros(2**24).fill_(-1)
+    pids = channel.all_gather(os.getpid()).wait()
+    with channel.latest() as weights:
+        if rank == 0:
+            before, peak = held_bytes(), 0
+            for version in range(1, count + 1):
+                weights.publish([value.fill_(version), Signalling()])
+                peak = max(peak, held_bytes() - before)
+                if version == 1:
+                    until("stopping"), until("dying")
+            assert peak <= 4.1 * value.nbytes, peak / value.nbytes
+        elif rank in (1, 2):
+            # The signal comes while this rank is reading the root's first version.
+            Signalling.news = "stopping" if rank == 1 else "dying"
+            weights.get().wait()
+        else:
+            versions = []
+            for version, (got, _) in read_all(weights, into=[value]):
+                assert got.aminmax() == (version, version)
+                versions.append(version)
+            assert versions[-1] == count and len(versions) > count / 10
+            post(f"done {rank}")
+    if rank == 0:
+        until("done 3"), until("done 4")
+        os.kill(pids[1], signal.SIGCONT)
