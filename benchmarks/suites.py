@@ -392,6 +392,37 @@ def streaming(bench):
         yield f"the root's peak MiB for {count:,} items", "x", {"imap": peak / MIB}
 
 
+def weights(bench):
+    """256 MiB into a model; torch broadcasts each tensor in place, and floor is one local copy."""
+    channel, make = _channel(bench), partial(torch.full, (MIB,), device=bench.device)
+    state = {f"layer{n}": make(float(n * (bench.rank == 0))) for n in range(64)}
+    expected = {name: make(float(n)) for n, name in enumerate(state)}
+
+    def into():
+        channel.broadcast(state if bench.rank == 0 else None, into=state).wait()
+        return state
+
+    def loaded():
+        for name, tensor in channel.broadcast(state if bench.rank == 0 else None).wait().items():
+            if bench.rank:
+                state[name].copy_(tensor)
+        return state
+
+    def in_place():
+        for tensor in state.values():
+            dist.broadcast(tensor, 0)
+        return state
+
+    def copy():
+        for name, tensor in expected.items() if bench.rank else ():
+            state[name].copy_(tensor)
+
+    sides = {"asyncobj": into, "without into": loaded, "torch": in_place, "floor": copy}
+    yield "broadcast", "s", bench.race(sides, expected)
+    peak = bench.slowest(bench.peak_bytes(into) * (bench.rank > 0))
+    yield "a receiver's peak extra memory, in % of the model", "x", {"asyncobj": peak / MIB / 2.56}
+
+
 def shrink(bench):
     """Three ranks die in a loop of all_reduce. This is the last thing that its processes do."""
     channel, first_error = _channel(bench), math.inf
@@ -455,6 +486,7 @@ SUITES = {
     overlap: (4,),
     sharing: (4,),
     streaming: (2,),
+    weights: (2, 4, 8),
     shrink: (8,),
     startup: (1,),
     machines: (8,),
