@@ -21,6 +21,10 @@ from tests.support.ranks import eventually, is_posted, on_ranks, post, until_asy
 
 
 def follow(title, **names):
+    return follow_in(title, names)
+
+
+def follow_in(title, names):
     page = (ROOT / "docs" / "recipes.md").read_text()
     for heading in ("Recipes", title):
         exec(re.search(rf"# {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
@@ -88,9 +92,23 @@ async def test_a_server_whose_clients_give_up(rank, size):
 
 @on_ranks(3)
 def test_rollouts(rank, size):
-    learnt = []
-    follow("Feed a learner", steps=5, roll_out=lambda: rank, learn=learnt.append)
-    assert sorted(learnt) == ([] if rank else [1] * 5 + [2] * 5)
+    learnt, model = [], torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(model.weight)
+
+    def learn(rollout):
+        learnt.append(rollout)
+        torch.nn.init.constant_(model.weight, len(learnt))
+
+    def roll_out():
+        assert model.weight == names["version"]
+        if (count := next(counts)) == 2:
+            eventually(lambda: names["weights"].version)
+        return rank, count
+
+    counts, names = itertools.count(), {"steps": 5, "model": model}
+    follow_in("Feed a learner", names := names | {"roll_out": roll_out, "learn": learn})
+    assert sorted(learnt) == [(src, n) for src in (1, 2) for n in range(5 * (rank == 0))]
+    assert model.weight > 0
 
 
 @pytest.mark.slow
