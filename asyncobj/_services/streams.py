@@ -124,7 +124,8 @@ class Reader:
         elif self._open:
             self._append(outcome)
         if failed and isinstance(failed.copy, (PeerLostError, ClosedError)):
-            self._open -= set(failed.copy.ranks or self._open)
+            # An error that names no open rank is about the whole channel, and would come again.
+            self._open -= self._open.intersection(failed.copy.ranks) or self._open
         self._post_receive()
         self._announce_change()
 

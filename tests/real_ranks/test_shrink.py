@@ -1,5 +1,6 @@
 """Channel.shrink."""
 
+import contextlib
 import os
 import random
 import signal
@@ -83,6 +84,10 @@ def test_a_pipeline_comes_too_and_other_names_go_on(rank, size):
     assert channel.shrink().wait().members == [0, 2, 3] and channel.pending() == []
     with pytest.raises(PeerLostError):
         collector.put(1).wait()
+    for _ in range(2 * (rank == 3)):  # One error is for the lost rank, and one for the channel.
+        with contextlib.suppress(PeerLostError):
+            list(collector)
+    assert list(collector) == []
     if rank == 0:
         other.send("still works", 3).wait()
     assert rank != 3 or aside.wait() == "still works"
