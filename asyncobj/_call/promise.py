@@ -261,10 +261,6 @@ class Promise:
             listener()
 
 
-class NothingYet(Exception):
-    """A `take` has found its queue empty, and its caller is to wait."""
-
-
 def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callable[[P], None]) -> T:
     """Give the program a message, an index or an item, so that Ctrl-C at any line loses none.
 

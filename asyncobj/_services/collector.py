@@ -36,10 +36,7 @@ class Collector(Generic[T]):
 
     def __init__(self, opening: Call) -> None:
         self._channel = Subchannel(opening)
-        self._reader = streams.Reader(
-            self._channel,
-            "had not closed it. The root must close it too before its iteration can end.",
-        )
+        self._reader = streams.Reader(self._channel)
         self._is_closed = False
         self._all_sent = Promise("collector.close")
         self._closing: Future[None] = future_of(self._all_sent)

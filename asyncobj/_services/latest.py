@@ -21,8 +21,9 @@ from asyncobj._runtime import call_site, workers
 from asyncobj._runtime.failures import clone
 from asyncobj._services.mail import Arrived, Timer
 from asyncobj._services.port import ChannelPort
-from asyncobj._services.subchannel import Subchannel, on_io_thread
+from asyncobj._services.subchannel import Subchannel
 from asyncobj._services.versions import Publisher, Reader
+from asyncobj._services.waiting import on_io_thread
 
 T = TypeVar("T")
 

@@ -15,7 +15,8 @@ from asyncobj._protocol.requests import Encoded, Receive, Send
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 from asyncobj._services.mail import Arrived, Event, Timer
-from asyncobj._services.subchannel import Subchannel, on_io_thread
+from asyncobj._services.subchannel import Subchannel
+from asyncobj._services.waiting import on_io_thread
 
 
 class Clock:

@@ -12,17 +12,12 @@ from functools import partial
 from asyncobj._call import results
 from asyncobj._call.call import Call
 from asyncobj._call.loading import END
-from asyncobj._call.promise import NothingYet, Outcome, Promise, hand_over
+from asyncobj._call.promise import Outcome, Promise, hand_over
 from asyncobj._errors import ClosedError, DeadlineError, PeerLostError, name_ranks
 from asyncobj._protocol.requests import Failure, Receive, Send
 from asyncobj._runtime.failures import describe
-from asyncobj._services.subchannel import (
-    Subchannel,
-    done_within,
-    error_of,
-    error_of_async,
-    on_io_thread,
-)
+from asyncobj._services.subchannel import Subchannel
+from asyncobj._services.waiting import Changes, NothingYet, on_io_thread
 
 
 def end(channel: Subchannel) -> Call:
@@ -47,12 +42,11 @@ class Reader:
     The I/O thread posts the receives and appends to `_arrived`. Other threads only take from that.
     """
 
-    def __init__(self, channel: Subchannel, unfinished: str) -> None:
+    def __init__(self, channel: Subchannel) -> None:
         self._channel = channel
-        self._unfinished = unfinished  # What a deadline's error says of the late ranks.
         self._open = frozenset(range(channel.session.size))
         self._arrived: deque[Promise] = deque()
-        self._change = Promise()  # This is replaced, and then settled, after each change.
+        self._changes = Changes()
         self._receive: Call | None = None
         # With a bound, items stay in the mailbox, which counts them, until the root asks.
         self._reads_ahead = self._is_wanted = channel.context.max_buffered == math.inf
@@ -63,23 +57,15 @@ class Reader:
         on_io_thread(self._post_receive)
 
     def next(self) -> object:
-        while True:
-            change = self._change
-            try:
-                return hand_over([], partial(self._take, StopIteration), self._arrived.appendleft)
-            except NothingYet:
-                if not change.wait(self._channel.timeout):
-                    raise error_of(self._deadline_error()) from None
+        attempt = partial(self._attempt, StopIteration)
+        return self._changes.take(attempt, self._channel.timeout, self._late)
 
     async def next_async(self) -> object:
-        take = partial(self._take, StopAsyncIteration)
-        while True:
-            change = self._change
-            try:
-                return hand_over([], take, self._arrived.appendleft)
-            except NothingYet:
-                if not await done_within(change, self._channel.timeout):
-                    raise await error_of_async(self._deadline_error()) from None
+        attempt = partial(self._attempt, StopAsyncIteration)
+        return await self._changes.take_async(attempt, self._channel.timeout, self._late)
+
+    def _attempt(self, stop: type[Exception]) -> object:
+        return hand_over([], partial(self._take, stop), self._arrived.appendleft)
 
     def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
         is_open = bool(self._open)  # The last item is appended before the last stream ends.
@@ -93,10 +79,11 @@ class Reader:
             on_io_thread(self._on_asked)
         raise NothingYet
 
-    def _deadline_error(self) -> Promise:
+    def _late(self) -> Promise:
         error = DeadlineError(
             f"{self._channel.opening.request} had no item for {self._channel.timeout:g} s, and "
-            f"{name_ranks(self._open)} {self._unfinished}",
+            f"{name_ranks(self._open)} had not closed it. The root must close it too before its "
+            "iteration can end.",
             ranks=self._open,
         )
         return self._channel.explained(error)
@@ -127,7 +114,7 @@ class Reader:
             # An error that names no open rank is about the whole channel, and would come again.
             self._open -= self._open.intersection(failed.copy.ranks) or self._open
         self._post_receive()
-        self._announce_change()
+        self._changes.announce()
 
     def _on_opened(self) -> None:
         outcome = self._channel.opening.outcome
@@ -137,7 +124,7 @@ class Reader:
                 self._open = frozenset()
                 if self._receive:
                     self._receive.withdraw()
-            self._announce_change()
+            self._changes.announce()
 
     def _append(self, outcome: Outcome) -> None:
         # The receive itself would keep the item's pickle alive beside the item.
@@ -145,7 +132,3 @@ class Reader:
         arrived.settle(outcome)
         self._arrived.append(arrived)
         self._is_wanted = self._reads_ahead
-
-    def _announce_change(self) -> None:
-        change, self._change = self._change, Promise()
-        change.succeed()

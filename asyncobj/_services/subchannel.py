@@ -1,12 +1,8 @@
 """The channel that a collective has opened, for the calls of one service."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Generator, Mapping
-from functools import partial
-from types import coroutine
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import cast
 
 from asyncobj._call.call import Call
 from asyncobj._call.loading import Unpickling, load_plain
@@ -18,8 +14,6 @@ from asyncobj._errors import DeadlineError, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import Action, Collective, Contribution, Encoded, Receive, Send
 from asyncobj._runtime.failures import clone
-from asyncobj._runtime.io_thread import IoThread
-from asyncobj._runtime.process import shared
 
 
 class Subchannel:
@@ -140,26 +134,3 @@ class Subchannel:
         )
         call.ignore()
         return call
-
-
-def on_io_thread(event: Callable[[], object]) -> None:
-    """Run an event where Ctrl-C cannot come, and where no other event runs at the same time."""
-    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread during exit.
-        shared(IoThread).post(partial(event))  # Equal events in a row would run only once.
-
-
-@coroutine
-def done_within(promise: Promise, limit: float) -> Generator[Any, None, bool]:
-    return (yield from promise.wait_async(limit))
-
-
-def error_of(promise: Promise) -> BaseException:
-    """Wait for a promise that can only fail."""
-    promise.wait()
-    assert promise.outcome and promise.outcome.failed
-    return promise.outcome.failed.take()
-
-
-async def error_of_async(promise: Promise) -> BaseException:
-    await done_within(promise, math.inf)
-    return error_of(promise)

@@ -19,7 +19,8 @@ from asyncobj._services.jobs.runner import Runner
 from asyncobj._services.jobs.scheduler import Scheduler, describe_lateness
 from asyncobj._services.mail import Arrived, Event
 from asyncobj._services.port import ChannelPort
-from asyncobj._services.subchannel import Subchannel, error_of, on_io_thread
+from asyncobj._services.subchannel import Subchannel
+from asyncobj._services.waiting import Changes, on_io_thread
 
 
 class Job:
@@ -29,7 +30,7 @@ class Job:
             terms = terms._replace(timeout=max(self.channel.timeout, MIN_COLLECTIVE_TIMEOUT))
         self.terms = terms
         self.is_root = opening.session.rank == terms.root
-        self.change = Promise()  # This is replaced, and then settled, after each change.
+        self.changes = Changes()
         self.ended = Promise()
         self.own_error: BaseException | None = None  # Why this rank has stopped the job.
         port = ChannelPort(self.channel)
@@ -140,7 +141,11 @@ class Job:
     def _on_late(self, ranks: set[int]) -> None:
         text = f"{self.opening.request} {describe_lateness(ranks, self.terms.timeout)}"
         explained = self.channel.explained(DeadlineError(text, ranks=ranks))
-        explained.listen(partial(self.post, lambda: self._fail(error_of(explained))))
+        explained.listen(partial(self.post, partial(self._fail_like, explained)))
+
+    def _fail_like(self, promise: Promise) -> None:
+        assert promise.outcome and promise.outcome.failed
+        self._fail(promise.outcome.failed.take())
 
     def _release_exit(self) -> None:
         if self.ended.outcome:
@@ -150,8 +155,7 @@ class Job:
         if self.runner.ending:
             self.ended.succeed()
         self._release_exit()
-        change, self.change = self.change, Promise()
-        change.succeed()
+        self.changes.announce()
 
 
 def add_note(error: BaseException, text: str) -> None:

@@ -41,7 +41,7 @@ def run_map(
 
 
 def _run_items(job: Job, function: Function) -> None:
-    while (change := job.change) and not (job.ended.outcome or job.runner.is_dismissed):
+    while (change := job.changes.next) and not (job.ended.outcome or job.runner.is_dismissed):
         has_run = function.run_one()
         if function.error:
             job.ended.wait(_TELLING_TIME)
@@ -56,7 +56,7 @@ def _collect(job: Job, progress: Callable[[int], object] | None, result: Promise
     try:
         job.opening.wait()
         with job.opening.caller.on_stream():
-            while (change := job.change) and missing and not job.ended.outcome:
+            while (change := job.changes.next) and missing and not job.ended.outcome:
                 if not (arrived := list(drain(job.scheduler.results))):
                     change.wait()
                     continue

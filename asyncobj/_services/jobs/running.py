@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import inspect
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from asyncobj._call.session import Session
 from asyncobj._services.jobs.job import Job, add_note
 from asyncobj._services.mail import Arrived
-from asyncobj._services.subchannel import done_within
+from asyncobj._services.waiting import done_within
 
 NEEDS_ASYNC_FOR = (
     "fn is an `async def`, which needs an event loop; write "
@@ -65,9 +64,9 @@ class Function:
         """Run items until the job ends. Several tasks may do so at once."""
         job, pause_at = self._job, 0.0
         _running.set((*_running.get(), self._place))
-        while (change := job.change) and not job.ended.outcome:
+        while (change := job.changes.next) and not job.ended.outcome:
             if not (taken := self._take()):
-                await done_within(change, math.inf)
+                await done_within(change)
                 continue
             try:
                 if inspect.isawaitable(result := self._call(*taken)):

@@ -1,8 +1,6 @@
 """The iterator of `Channel.share`. An index is done as soon as the program has it."""
 
 import contextlib
-import math
-import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -11,11 +9,11 @@ from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._call.promise import NothingYet, Promise, hand_over
+from asyncobj._call.promise import Promise, hand_over
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._runtime.failures import clone
 from asyncobj._services.jobs.job import Job
-from asyncobj._services.subchannel import done_within, error_of, error_of_async
+from asyncobj._services.waiting import NothingYet, done_within
 
 T = TypeVar("T")
 
@@ -35,28 +33,19 @@ class Share(Generic[T]):
 
     def __next__(self) -> tuple[int, T]:
         self._job.opening.wait()  # It has a deadline of its own, which names the late ranks.
-        give_up_at = time.monotonic() + self._job.channel.timeout
-        while True:
-            change = self._job.change
-            try:
-                return hand_over([], partial(self._take, StopIteration), self._give_back)
-            except NothingYet:
-                if not change.wait(give_up_at - time.monotonic()):
-                    raise error_of(self._deadline_error()) from None
+        attempt = partial(self._attempt, StopIteration)
+        return self._job.changes.take(attempt, self._job.channel.timeout, self._late)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[int, T]:
-        await done_within(self._job.opening, math.inf)
-        give_up_at = time.monotonic() + self._job.channel.timeout
-        while True:
-            change = self._job.change
-            try:
-                return hand_over([], partial(self._take, StopAsyncIteration), self._give_back)
-            except NothingYet:
-                if not await done_within(change, give_up_at - time.monotonic()):
-                    raise await error_of_async(self._deadline_error()) from None
+        await done_within(self._job.opening)
+        attempt = partial(self._attempt, StopAsyncIteration)
+        return await self._job.changes.take_async(attempt, self._job.channel.timeout, self._late)
+
+    def _attempt(self, stop: type[Exception]) -> tuple[int, T]:
+        return hand_over([], partial(self._take, stop), self._give_back)
 
     def _take(self, stop: type[Exception], offered: list[tuple[int, Any]]) -> tuple[int, T]:
         job = self._job
@@ -92,7 +81,7 @@ class Share(Generic[T]):
         self._job.runner.todo.appendleft(entry)
         self._job.post(self._job.runner.report)
 
-    def _deadline_error(self) -> Promise:
+    def _late(self) -> Promise:
         job = self._job
         ranks = job.scheduler.holders() or {job.runner.scheduler_rank}
         error = DeadlineError(

@@ -1,6 +1,5 @@
 """Reads the items of an `imap` on the root, a bounded way ahead of what the root has yielded."""
 
-import math
 import threading
 from collections import deque
 from collections.abc import AsyncIterable, Iterable
@@ -12,7 +11,7 @@ from asyncobj._services.jobs.job import Job, add_note
 from asyncobj._services.jobs.records import Problem
 from asyncobj._services.jobs.runner import drain
 from asyncobj._services.mail import size_of
-from asyncobj._services.subchannel import done_within
+from asyncobj._services.waiting import done_within
 
 MAX_AHEAD = 10_000
 _EXIT_WAIT = 3.0
@@ -44,7 +43,7 @@ class Source:
             async for item in items:
                 self._add(item)
                 while room := self._lack_of_room():
-                    await done_within(room, math.inf)
+                    await done_within(room)
                 if self._job.ended.outcome:
                     return
         except Exception as error:

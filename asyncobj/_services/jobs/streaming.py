@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import weakref
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
@@ -14,7 +13,7 @@ from asyncobj._services.jobs.records import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
 from asyncobj._services.jobs.source import Source
 from asyncobj._services.mail import Arrived, size_of
-from asyncobj._services.subchannel import done_within
+from asyncobj._services.waiting import done_within
 
 S = TypeVar("S")
 Items = Iterable[Any] | AsyncIterable[Any]
@@ -52,7 +51,7 @@ class Streaming:
                 job.opening.wait()
                 self._begin(None)
             while True:
-                change, has_ended = job.change, job.ended.outcome
+                change, has_ended = job.changes.next, job.ended.outcome
                 if pair := self._take_result():
                     return pair
                 if has_ended or self._is_finished:
@@ -74,15 +73,15 @@ class Streaming:
         job = self._job
         try:
             if not self._has_begun:
-                await done_within(job.opening, math.inf)
+                await done_within(job.opening)
                 self._begin(asyncio.get_running_loop())
             while True:
-                change, has_ended = job.change, job.ended.outcome
+                change, has_ended = job.changes.next, job.ended.outcome
                 if pair := self._take_result():
                     return pair
                 if has_ended or self._is_finished:
                     break
-                await done_within(change, math.inf)
+                await done_within(change)
             if self._tasks and not job.is_root:
                 await asyncio.wait(self._tasks)  # Each finishes the item in hand.
         except (asyncio.CancelledError, GeneratorExit):
