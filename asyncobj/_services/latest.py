@@ -19,6 +19,7 @@ from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteEr
 from asyncobj._protocol.deadlines import FETCH_TIMEOUT
 from asyncobj._runtime import call_site, workers
 from asyncobj._runtime.failures import clone
+from asyncobj._services.coding import Coder
 from asyncobj._services.mail import Arrived, Timer
 from asyncobj._services.port import ChannelPort
 from asyncobj._services.subchannel import Subchannel
@@ -33,7 +34,7 @@ class Ends:
 
     def __init__(self, opening: Call) -> None:
         self.channel = channel = Subchannel(opening)
-        self.port = ChannelPort(channel)
+        self.port, self.coder = ChannelPort(channel), Coder(opening)
         self.is_root = channel.session.rank == channel.root
         self.publisher, self.reader = Publisher(self.port), Reader(self.port, channel.root)
         self.is_closed = self._has_started = False
@@ -130,7 +131,7 @@ class _Get(Promise):
 
     def _load(self, version: int, value: Any) -> None:
         into, self._into = self._into, None
-        outcome = self._ends.channel.load(value, self._caller, into)
+        outcome = self._ends.coder.load(value, self._caller, into)
         self.settle(outcome if outcome.failed else outcome._replace(value=(version, outcome.value)))
 
 
@@ -170,7 +171,7 @@ class Latest(Generic[T]):
             raise ClosedError(f"publish after close, on the {request}")
         if isinstance(error := ends.channel.error(), (MismatchError, RemoteError)):
             raise error
-        encoded = ends.channel.encode(obj)
+        encoded = ends.coder.encode(obj)
         ends.publisher.store(version := next(self._numbers), encoded)
         on_io_thread(ends.publisher.announce)
         return version

@@ -14,6 +14,7 @@ from asyncobj._protocol import agreement
 from asyncobj._protocol.deadlines import MIN_COLLECTIVE_TIMEOUT
 from asyncobj._protocol.requests import Failure
 from asyncobj._runtime.failures import clone, describe
+from asyncobj._services.coding import Coder
 from asyncobj._services.jobs.records import Problem, Terms
 from asyncobj._services.jobs.runner import Runner
 from asyncobj._services.jobs.scheduler import Scheduler, describe_lateness
@@ -26,6 +27,7 @@ from asyncobj._services.waiting import Changes, on_io_thread
 class Job:
     def __init__(self, opening: Call, terms: Terms) -> None:
         self.opening, self.channel = opening, Subchannel(opening)
+        self.coder = Coder(opening)
         if not terms.is_share:
             terms = terms._replace(timeout=max(self.channel.timeout, MIN_COLLECTIVE_TIMEOUT))
         self.terms = terms
@@ -81,7 +83,7 @@ class Job:
         if isinstance(result, Problem):
             return self._error_for(result)
         try:
-            return self.channel.decode(result)
+            return self.coder.decode(result)
         except Exception as error:
             context = f"The result of item {index} could not be received:\n"
             if self.terms.return_exceptions:

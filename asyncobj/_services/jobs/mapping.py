@@ -67,7 +67,7 @@ def _collect(job: Job, progress: Callable[[int], object] | None, result: Promise
                     progress(len(arrived))
             if not missing:
                 is_for_all = job.channel.action.root == EVERYONE and job.opening.session.size > 1
-                objects = [job.channel.encode(_with_plain_errors(values))] if is_for_all else []
+                objects = [job.coder.encode(_with_plain_errors(values))] if is_for_all else []
                 job.post(partial(job.scheduler.end, None, objects))
     except BaseException as error:
         job.stop(detach(error))
@@ -83,7 +83,7 @@ def _conclude(job: Job, values: object, result: Promise) -> None:
     try:
         with job.opening.caller.on_stream():
             for encoded in job.runner.ending.objects:
-                values = _with_errors(*cast(Any, job.channel.decode(encoded)))
+                values = _with_errors(*cast(Any, job.coder.decode(encoded)))
             readiness = None if values is None else devices.mark_result(values)
         result.settle(Outcome(values, readiness=readiness))
     except BaseException as failure:

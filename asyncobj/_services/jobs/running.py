@@ -102,14 +102,14 @@ class Function:
 
     def _call(self, index: int, item: Arrived | None) -> Any:
         if item is not None:
-            return self._fn(self._job.channel.decode(item))
+            return self._fn(self._job.coder.decode(item))
         assert self._items is not None
         return self._fn(self._items[index])
 
     def _on_result(self, index: int, result: object) -> None:
         # It is pickled at once, since the function may change it when it runs the next item.
         try:
-            encoded = self._job.channel.encode(result)
+            encoded = self._job.coder.encode(result)
         except Exception as error:
             return self._on_error(index, error)
         self._job.runner.done.append((index, encoded, False))

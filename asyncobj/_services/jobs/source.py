@@ -88,7 +88,7 @@ class Source:
 
     def _encode(self, item: object) -> Encoded | Problem:
         try:
-            return self._job.channel.encode(item)
+            return self._job.coder.encode(item)
         except Exception as error:
             context = f"Item {self._count} could not be sent:\n"
             if self._job.terms.return_exceptions:

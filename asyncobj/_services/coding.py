@@ -1,0 +1,51 @@
+"""Pickles and unpickles a service's objects on the thread that asks, apart from any message."""
+
+import dataclasses
+from typing import cast
+
+from asyncobj._call.call import Call
+from asyncobj._call.loading import Unpickling, load_plain
+from asyncobj._call.promise import Outcome, Promise
+from asyncobj._call.results import Objects
+from asyncobj._codec import inline
+from asyncobj._compat import devices
+from asyncobj._protocol.requests import Encoded, Send
+
+
+class Coder:
+    def __init__(self, opening: Call) -> None:
+        self._opening = opening
+        self._options = dataclasses.replace(opening.options, copy=True)
+
+    def encode(self, obj: object) -> Encoded:
+        """Capture an object, which may then be sent any number of times."""
+        scalar = None if self._options.weights_only else inline.dump_scalar(obj)
+        if scalar and len(scalar) <= self._options.context.max_bytes:
+            return scalar
+        return self._call(self._opening.caller).encode({0: obj})[0]
+
+    def decode(self, arrived: Encoded | Exception) -> object:
+        """Load an object, which this thread's streams may then use."""
+        if isinstance(arrived, Exception):
+            raise arrived
+        if (plain := load_plain({0: arrived}, self._options)) is not None:
+            return plain[0]
+        (loaded := Promise()).settle(self.load(arrived, self._opening.caller))
+        return loaded.read()
+
+    def load(self, encoded: Encoded, caller: devices.Caller, into: object = None) -> Outcome:
+        """Load an object under a caller's modes and on its stream."""
+        (unpickling := Unpickling(self._call(caller), {0: encoded}, into=into)).run(may_import=True)
+        outcome = unpickling.outcome
+        assert outcome
+        return (
+            outcome if outcome.failed else outcome._replace(value=cast(Objects, outcome.value)[0])
+        )
+
+    def _call(self, caller: devices.Caller) -> Call:
+        """Return a call that is never submitted. It gives the codec its options and site."""
+        session, request = self._opening.session, self._opening.request
+        name, site = request.name, request.site
+        call = Call(session, self._options, name, Send(0), timeout=0, site=site, caller=caller)
+        call.ignore()
+        return call
