@@ -1,8 +1,6 @@
 """Channel: every operation as a method that returns a future."""
 
 import dataclasses
-import functools
-import math
 import operator
 import pickle
 import time
@@ -12,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, jobs, sessions
+from asyncobj._api import checks, jobs, services, sessions
 from asyncobj._api.checks import Device
 from asyncobj._api.handle import (
     DEFAULT_MAX_BYTES,
@@ -26,29 +24,24 @@ from asyncobj._api.reductions import Op, combiner, name_of
 from asyncobj._api.start import (
     Checked,
     collective,
-    new_context,
     receive_action,
     receive_any_action,
     send_action,
     start,
     start_receive,
-    start_service,
 )
 from asyncobj._call import results
-from asyncobj._call.call import Call
-from asyncobj._call.future import Future, future_of
+from asyncobj._call.future import Future
 from asyncobj._call.options import Options, Timeout, seconds
 from asyncobj._call.results import Builder
 from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol import operations as table
-from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Collective, Send
-from asyncobj._services import streams
+from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Send
 from asyncobj._services.collector import Collector
 from asyncobj._services.jobs.sharing import Share
 from asyncobj._services.jobs.streaming import Stream
-from asyncobj._services.latest import Ends, Latest
-from asyncobj._services.standing import Standing
+from asyncobj._services.latest import Latest
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -472,16 +465,7 @@ class Channel(ChannelBase):
             >>> list(collector)
             [(0, 'a prediction')]
         """
-
-        def check(handle: Handle, session: Session) -> Checked:
-            bound = math.inf if max_buffered is None else max_buffered
-            context = new_context(
-                handle, session, "collector", checks.byte_count(bound, "max_buffered")
-            )
-            rank = checks.index(root, "root", session.size)
-            return Collective(table.COLLECTOR, rank, opens=context), {}, results.NOTHING
-
-        return start_service(self, "collector", timeout, check, Collector, streams.abort)
+        return services.collector(self, root, max_buffered, timeout)
 
     def latest(self, root: int = 0, *, timeout: Timeout = None) -> Latest[Any]:
         """Open a place where one rank publishes versions of an object. Every rank calls this.
@@ -501,20 +485,7 @@ class Channel(ChannelBase):
             ...     weights.publish("old"), weights.publish("new"), weights.get().wait()
             (1, 2, (2, 'new'))
         """
-        ends_of = functools.cache(Ends)
-
-        def check(handle: Handle, session: Session) -> Checked:
-            context = new_context(handle, session, "latest", has_records=True)
-            context.borrows = True
-            rank = checks.index(root, "root", session.size)
-            return Collective(table.LATEST, rank, opens=context), {}, results.NOTHING
-
-        def run(opening: Call) -> Latest[Any]:
-            return Latest(ends_of(opening))
-
-        return start_service(
-            self, "latest", timeout, check, run, lambda call, _: ends_of(call).close()
-        )
+        return services.latest(self, root, timeout)
 
     def share(self, items: Sequence[T], *, timeout: Timeout = None) -> Share[T]:
         """Give each item of a sequence to whichever rank asks next. Every rank calls this.
@@ -617,7 +588,6 @@ class Channel(ChannelBase):
         options = chunksize, return_exceptions, max_retries
         return jobs.imap(self, fn, items, root, ordered, concurrency, options, timeout)
 
-    @eager
     def stacks(
         self, ranks: Iterable[int] | None = None, *, timeout: Timeout = None
     ) -> Future[dict[int, str | None]]:
@@ -638,12 +608,8 @@ class Channel(ChannelBase):
             >>> Channel().stacks().wait()[0].startswith("Thread MainThread")
             True
         """
-        session, standing = self._standing("stacks")
-        everyone = range(session.size) if ranks is None else ranks
-        chosen = [checks.index(rank, "each of ranks", session.size) for rank in everyone]
-        return future_of(standing.stacks(chosen, _or_default(timeout, 5)))
+        return services.stacks(self, ranks, timeout)
 
-    @eager
     def shrink(self, *, timeout: Timeout = None) -> Future["Channel"]:
         """End this channel on every rank, and make a new one of the ranks that are left.
 
@@ -665,19 +631,7 @@ class Channel(ChannelBase):
             >>> survivors.members, survivors.all_reduce(1).wait()
             ([0], 1)
         """
-        session, standing = self._standing("shrink")
-        handle, members = self._handle, self.members
-
-        def adopt(group: dist.ProcessGroup, ranks: list[int]) -> Channel:
-            sessions.note_survivors(session, members, group, ranks)
-            channel = Channel.__new__(Channel)
-            ChannelBase.__init__(channel, handle._replace(group=group, transport="host"))
-            if opened := channel._handle.open():
-                opened.transport.configure(handle.options.context)
-            return channel
-
-        name = handle.options.context.name
-        return future_of(standing.shrink(name, _or_default(timeout, 30), adopt))
+        return services.shrink(self, timeout, _channel_with)
 
     def pending(self) -> list[PendingCall]:
         """List the unfinished calls of this group and name.
@@ -708,13 +662,6 @@ class Channel(ChannelBase):
     def __repr__(self) -> str:
         name = self._handle.options.context.name
         return f"<asyncobj.Channel {name!r}, rank {self.rank} of {self.size}>"
-
-    def _standing(self, name: str) -> tuple[Session, Standing]:
-        if not (session := self._handle.open()):
-            raise ValueError(f"this process is not a member of the group, so it has no {name}")
-        self._handle.require_host(name, session)
-        assert isinstance(session.standing, Standing)
-        return session, session.standing
 
     def _collective(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder
@@ -760,6 +707,7 @@ def close(group: dist.ProcessGroup | Channel | None = None, timeout: Timeout = 3
     sessions.close(chosen, sessions.EXIT_TIMEOUT if limit is None else limit)
 
 
-def _or_default(timeout: Timeout, default: float) -> float:
-    limit = seconds(timeout)
-    return default if limit is None else limit
+def _channel_with(handle: Handle) -> Channel:
+    channel = Channel.__new__(Channel)
+    ChannelBase.__init__(channel, handle)
+    return channel

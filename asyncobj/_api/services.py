@@ -1,0 +1,96 @@
+"""Checks the arguments of `collector`, `latest`, `stacks` and `shrink`, and starts each."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch.distributed as dist
+
+from asyncobj._api import checks, sessions
+from asyncobj._api.handle import ChannelBase, Handle, handle_for
+from asyncobj._api.start import Checked, new_context, start_service
+from asyncobj._call import results
+from asyncobj._call.call import Call
+from asyncobj._call.future import Future, future_of
+from asyncobj._call.options import Timeout, seconds
+from asyncobj._call.session import Session
+from asyncobj._compat.torch_private import eager
+from asyncobj._protocol import operations
+from asyncobj._protocol.requests import Collective
+from asyncobj._services import streams
+from asyncobj._services.collector import Collector
+from asyncobj._services.latest import Ends, Latest
+from asyncobj._services.standing import Standing
+
+_STACKS_TIMEOUT = 5.0
+_SHRINK_TIMEOUT = 30.0
+
+
+def collector(
+    channel: ChannelBase, root: int, max_buffered: int | None, timeout: Timeout
+) -> Collector[Any]:
+    def check(handle: Handle, session: Session) -> Checked:
+        bound = checks.byte_count(
+            math.inf if max_buffered is None else max_buffered, "max_buffered"
+        )
+        context = new_context(handle, session, "collector", bound)
+        rank = checks.index(root, "root", session.size)
+        return Collective(operations.COLLECTOR, rank, opens=context), {}, results.NOTHING
+
+    return start_service(channel, "collector", timeout, check, Collector, streams.abort)
+
+
+def latest(channel: ChannelBase, root: int, timeout: Timeout) -> Latest[Any]:
+    ends_of = functools.cache(Ends)
+
+    def check(handle: Handle, session: Session) -> Checked:
+        context = new_context(handle, session, "latest", has_records=True)
+        context.borrows = True
+        rank = checks.index(root, "root", session.size)
+        return Collective(operations.LATEST, rank, opens=context), {}, results.NOTHING
+
+    def run(opening: Call) -> Latest[Any]:
+        return Latest(ends_of(opening))
+
+    def give_up(opening: Call, _: BaseException) -> None:
+        ends_of(opening).close()
+
+    return start_service(channel, "latest", timeout, check, run, give_up)
+
+
+@eager
+def stacks(channel: ChannelBase, ranks: Iterable[int] | None, timeout: Timeout) -> Future[Any]:
+    session, standing = _standing(handle_for(channel), "stacks")
+    everyone = range(session.size) if ranks is None else ranks
+    chosen = [checks.index(rank, "each of ranks", session.size) for rank in everyone]
+    return future_of(standing.stacks(chosen, _or_default(timeout, _STACKS_TIMEOUT)))
+
+
+@eager
+def shrink(channel: ChannelBase, timeout: Timeout, new: Callable[[Handle], object]) -> Future[Any]:
+    handle = handle_for(channel)
+    session, standing = _standing(handle, "shrink")
+    members, context = sessions.members_of(handle.resolve_group()), handle.options.context
+
+    def adopt(group: dist.ProcessGroup, ranks: list[int]) -> object:
+        sessions.note_survivors(session, members, group, ranks)
+        shrunk = handle._replace(group=group, transport="host")
+        if opened := shrunk.open():
+            opened.transport.configure(context)
+        return new(shrunk)
+
+    return future_of(standing.shrink(context.name, _or_default(timeout, _SHRINK_TIMEOUT), adopt))
+
+
+def _standing(handle: Handle, name: str) -> tuple[Session, Standing]:
+    if not (session := handle.open()):
+        raise ValueError(f"this process is not a member of the group, so it has no {name}")
+    handle.require_host(name, session)
+    assert isinstance(session.standing, Standing)
+    return session, session.standing
+
+
+def _or_default(timeout: Timeout, default: float) -> float:
+    limit = seconds(timeout)
+    return default if limit is None else limit
