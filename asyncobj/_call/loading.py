@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Objects
@@ -83,13 +85,9 @@ class Unpickling(Promise):
 
     def _load(self, may_import: bool) -> Outcome:
         request, options, caller = self._request, self._options, self._caller
-        new_loader = partial(
-            load.Loader,
-            options.map_location,
-            caller,
-            options.pickle_module,
-            options.weights_only,
-            may_import,
+        module, has_into = options.pickle_module, self._into is not None
+        loader = load.Loader(
+            options.map_location, caller, module, options.weights_only, may_import, has_into
         )
         with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
             encoded = {src: _segments(content) for src, content in self._contents.items()}
@@ -99,26 +97,22 @@ class Unpickling(Promise):
                     raise agreement.refusal_error(request, src, refusal)
             if self._calls_trace:
                 self._calls_trace.bytes_in = sum(sizes.values())
-            if self._into is not None:
-                return self._load_into(encoded, new_loader)
-            loader = new_loader()
             objects = dict(zip(encoded, loader.load_all(list(encoded.values())), strict=True))
             readiness = loader.readiness
+            if self._into is not None:
+                return self._place(objects, readiness.tensors if readiness else ())
             if self._combine:
                 objects = {0: with_quick_switches(partial(self._combine, objects))}
                 tensors = readiness.tensors if readiness else ()
                 readiness = devices.mark_result(objects[0], tensors=tensors)
         return Outcome(objects, readiness=readiness)
 
-    def _load_into(
-        self, encoded: Mapping[int, Sequence[load.Segment]], new_loader: Callable[..., load.Loader]
-    ) -> Outcome:
-        ((src, segments),) = encoded.items()
+    def _place(self, objects: Objects, arrived: Sequence[torch.Tensor]) -> Outcome:
+        ((src, obj),) = objects.items()
         content = self._contents[src]
         borrowed = content if isinstance(content, placing.Borrowed) else None
-        result, loader, targets = placing.load_into(self._into, segments, new_loader, borrowed)
+        result, targets = placing.place(obj, self._into, borrowed)
         written = {target.device for target in targets if devices.is_accelerator(target.device)}
-        arrived = loader.readiness.tensors if loader.readiness else ()
         return Outcome({src: result}, readiness=devices.mark_result(None, written, arrived))
 
 

@@ -3,19 +3,19 @@
 import contextlib
 import contextvars
 import io
+import itertools
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from asyncobj._codec import memory
+from asyncobj._codec import memory, survey
 from asyncobj._codec.batches import Batch
 from asyncobj._codec.interpreter import with_quick_switches, with_rare_collections
 from asyncobj._compat import devices, torch_private
@@ -47,15 +47,16 @@ class Loader:
         module: ModuleType,
         weights_only: bool,
         may_import: bool = True,
-        usual: Container[int] | None = None,
+        leaves_in_place: bool = False,
     ) -> None:
         """`may_import` says whether to wait for the locks of modules that are being imported.
 
-        With `usual`, only the storages of those numbers are loaded as usual. The others stay where
-        their bytes are, and are valid only as long as those.
+        With `leaves_in_place`, tensors in plain dicts, lists and tuples are only views of the bytes
+        that have come, which are valid as long as those.
         """
-        self.storages: list[StorageWeakRef] = []  # With `usual`, all of them, in their order.
-        self._usual = usual
+        self._leaves_in_place = leaves_in_place
+        self._views: set[int] = set()  # The numbers of those tensors' storages.
+        self._storage_numbers = itertools.count()
         self.map_location = map_location
         self.readiness: devices.Readiness | None = None
         self.ran_user_code = weights_only  # The restricted loader does not say what it has called.
@@ -78,7 +79,6 @@ class Loader:
             loaded = with_rare_collections(load) if is_large else load()
         finally:
             _loader.reset(token)
-            self._bundles = {}
             torch_private.validate_sparse(self._weights_only)
         if self.ran_user_code:
             self.readiness = devices.mark_result(None, tensors=self._on_device)
@@ -92,19 +92,14 @@ class Loader:
         return self._caller.device() if on_accelerator else devices.CPU
 
     def storage(self, data: Data, on_accelerator: bool) -> torch.UntypedStorage:
-        if self._usual is None:
+        if type(data) is bytes or next(self._storage_numbers) not in self._views:
             return self._storage_on(self.device(on_accelerator), data)
-        if len(self.storages) in self._usual:
-            storage = self._storage_on(self.device(on_accelerator), data)
-        elif data is not None:
-            storage = self._storage_on(devices.CPU, data)
-        elif isinstance(segment := next(self._unread), torch.Tensor):
+        if data is not None:
+            return self._storage_on(devices.CPU, data)
+        if isinstance(segment := next(self._unread), torch.Tensor):
             start = int(segment.storage_offset())
-            storage = segment.untyped_storage()[start : start + len(segment)]
-        else:
-            storage = memory.as_tensor(segment).untyped_storage()
-        self.storages.append(StorageWeakRef(storage))
-        return storage
+            return segment.untyped_storage()[start : start + len(segment)]  # type: ignore[no-any-return]
+        return memory.as_tensor(segment).untyped_storage()
 
     def blob(self, number: int) -> bytes:
         segment = self._segments[1 + number]
@@ -127,6 +122,8 @@ class Loader:
         self._segments, self._unread = segments, iter(segments[1 + blob_count :])
         self._bundles, self._feeds = {}, {}
         count = list_length(mark, file)
+        if self._leaves_in_place and count is None:
+            self._views = survey.plain_storages(_YieldingFile(pickled[file.tell() :]))
         return (
             self._unpickle(file) if count is None else [self._unpickle(file) for _ in range(count)]
         )
@@ -260,6 +257,9 @@ class _YieldingFile:
 
     def readline(self) -> bytes:
         return self.read(bytes(self._data[self._at : self._at + 4096]).find(b"\n") + 1)
+
+    def tell(self) -> int:
+        return self._at
 
     def seek(self, offset: int, _: int) -> None:
         """Move from the current position."""

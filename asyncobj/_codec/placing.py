@@ -1,19 +1,14 @@
-"""Loads an object's tensors into the receiver's own, at the same places of a nested container.
-
-A tensor at such a place is first only a view of the bytes that have come, so it takes no memory.
-Any other tensor must be loaded as usual, and a pickle does not say which are which. So a first
-load makes views of all, to check the places and to see which views the result would keep.
-"""
+"""Loads an object's tensors into the receiver's own, at the same places of a nested container."""
 
 import copy
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, Protocol, runtime_checkable
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from asyncobj._codec import memory
-from asyncobj._codec.load import Loader, Segment
+
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # Each has a target and its source.
 
 _CHUNK_BYTES = 2**20
 
@@ -27,58 +22,36 @@ class Borrowed(Protocol):
     def release(self) -> None: ...
 
 
-class _Pair(NamedTuple):
-    target: torch.Tensor
-    source: torch.Tensor
-    # The code of a container's class may have written to the source, which no file would show.
-    is_as_sent: bool
-
-
-def load_into(
-    into: object,
-    segments: Sequence[Segment],
-    new_loader: Callable[[Container[int]], Loader],
-    borrowed: Borrowed | None,
-) -> tuple[object, Loader, list[torch.Tensor]]:
-    """Return the result, its loader and the targets. Nothing is written if a place is wrong.
-
-    `new_loader` takes the numbers of the storages that are to be loaded as usual.
-    """
-    loader = new_loader(_still_used(into, segments, new_loader(())))
-    pairs: list[_Pair] = []
-    result = _place(loader.load_all([segments])[0], into, "", pairs)
+def place(
+    obj: object, into: object, borrowed: Borrowed | None
+) -> tuple[object, list[torch.Tensor]]:
+    """Return the result and the targets. Nothing is written unless every place is right."""
+    pairs: _Pairs = []
+    result = _pair_up(obj, into, "", pairs, set())
     scratch = memory.allocate(_CHUNK_BYTES)
-    for target, source, is_as_sent in pairs:
+    for target, source in pairs:
         # A tensor that was made in inference mode can be written only in that mode.
         with torch.inference_mode(target.is_inference()), torch.no_grad():
-            _copy(target, source.detach(), borrowed if is_as_sent else None, scratch)
-    return result, loader, [pair.target for pair in pairs]
+            _copy(target, source.detach(), borrowed, scratch)
+    return result, [target for target, _ in pairs]
 
 
-def _still_used(into: object, segments: Sequence[Segment], loader: Loader) -> set[int]:
-    result = _place(loader.load_all([segments])[0], into, "", [])
-    storages: list[StorageWeakRef] = loader.storages
-    used = {number for number, storage in enumerate(storages) if not storage.expired()}
-    del result
-    return used
-
-
-def _place(obj: Any, into: Any, path: str, pairs: list[_Pair], is_as_sent: bool = True) -> object:
+def _pair_up(obj: Any, into: Any, path: str, pairs: _Pairs, outer: set[tuple[int, int]]) -> object:
     """Return `obj` with the tensors of `into` in place of its own, and note each such pair."""
     if isinstance(obj, torch.Tensor) or isinstance(into, torch.Tensor):
         _check(obj, into, path)
-        pairs.append(_Pair(into, obj, is_as_sent))
+        pairs.append((into, obj))
         return into
-    parts, own_parts = _parts(obj), _parts(into)
-    for key in own_parts.keys() - parts.keys():
-        _place(None, own_parts[key], f"{path}[{key!r}]", pairs)
-    count = len(pairs)
-    is_as_sent &= type(obj).__module__ in ("builtins", "collections")
+    parts, own_parts, count = _parts(obj), _parts(into), len(pairs)
+    if not (parts or own_parts) or (here := (id(obj), id(into))) in outer:  # It holds itself.
+        return obj
+    outer.add(here)
     placed = {
-        key: _place(part, own_parts.get(key), f"{path}[{key!r}]", pairs, is_as_sent)
-        for key, part in parts.items()
+        key: _pair_up(parts.get(key), own_parts.get(key), f"{path}[{key!r}]", pairs, outer)
+        for key in parts | own_parts
     }
-    return obj if len(pairs) == count else _rebuilt(obj, placed)
+    outer.remove(here)
+    return obj if len(pairs) == count else _rebuilt(obj, {key: placed[key] for key in parts})
 
 
 def _parts(obj: object) -> dict[Any, Any]:
@@ -110,6 +83,11 @@ def _check(source: object, target: object, path: str) -> None:
         raise ValueError(f"into{path} cannot take a {source.layout} tensor on {source.device.type}")
     if _is_plain(target) and target.numel() and not target.untyped_storage().nbytes():
         raise ValueError(f"into{path} has had its storage freed")
+    if source.is_quantized or target.is_quantized or _is_plain(source) != _is_plain(target):
+        try:  # No rule says which of these `copy_` takes, and a later failure would be too late.
+            torch.empty_like(target).copy_(source.detach())
+        except RuntimeError as error:
+            raise ValueError(f"into{path} cannot take the tensor that came: {error}") from None
     steps = zip(target.shape, target.stride(), strict=True) if _is_plain(target) else ()
     if target.numel() and any(length > 1 and not step for length, step in steps):
         raise ValueError(f"into{path} is an expanded view, which cannot be written to")

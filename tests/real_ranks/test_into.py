@@ -1,6 +1,7 @@
 """broadcast(into=...)."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
@@ -98,6 +99,41 @@ def test_other_leaves_arrive_as_usual_and_keep_nothing_of_the_senders(rank, size
     assert first["box"].tensor.unique() == first["box"].shared.unique() == 1
     assert set(first["array"]) == set(first["bytes"]) == {1}
     assert first["box"].tensor.resize_(10**6).shape == (10**6,) and into["w"][-1] == 3 * rank
+
+
+class Deltas:
+    loads = 0
+
+    def __init__(self):
+        self.values = torch.ones(10**5)
+
+    def __setstate__(self, state):
+        Deltas.loads += 1
+        self.device = state["values"].device.type
+        self.values = state["values"].cumsum_(0)
+
+
+@both_transports
+@pytest.mark.parametrize("map_location", ["cpu", "meta"])
+@on_ranks(3)
+def test_another_leafs_code_runs_once_on_its_usual_tensors(rank, size, transport, map_location):
+    cycle, into, Deltas.loads = [], {"w": torch.zeros(10**5)}, 0
+    cycle.append(cycle)
+    sent = {"leaf": Deltas(), "w": torch.ones(10**5), "cycle": cycle}
+    got = send_into(sent, into, Channel(transport=transport, map_location=map_location))
+    assert (Deltas.loads, got["leaf"].device) == (1, map_location) and into["w"].all() == bool(rank)
+    assert map_location == "meta" or got["leaf"].values[-1] == 10**5
+    assert got["cycle"][0] is got["cycle"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@on_ranks(2)
+def test_a_tensor_that_copy_refuses_is_found_before_any_is_written(rank, size):
+    into = [torch.zeros(2), torch.zeros(2)]
+    sent = [torch.ones(2), torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)]
+    with pytest.raises(ValueError, match=r"into\[1\]") if rank else contextlib.nullcontext():
+        send_into(sent, into)
+    assert not into[0].any()
 
 
 @both_transports
