@@ -15,7 +15,7 @@ from asyncobj import Channel, PeerLostError
 from tests.support.accelerators import accelerator, keep_busy, new_stream
 from tests.support.objects import assert_same
 from tests.support.private import after_a_remote_piece
-from tests.support.ranks import NCCL, SIM, die, on_ranks, use_device
+from tests.support.ranks import NCCL, SIM, die, eventually, is_posted, on_ranks, post, use_device
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
 Pair = collections.namedtuple("Pair", "first second")
@@ -178,6 +178,27 @@ def test_a_sender_that_dies_in_mid_payload_leaves_into_unchanged(rank, size):
     with pytest.raises(PeerLostError):
         Channel().broadcast([torch.ones_like(tensor) for tensor in into], 1, into=into).wait()
     assert not any(tensor.any() for tensor in into)
+
+
+class Gate:
+    def __reduce__(self):
+        return wait_if_receiving, ()
+
+
+def wait_if_receiving():
+    eventually(lambda: Channel().rank == 0 or is_posted("sent more"))
+
+
+@on_ranks(2, machines="0")
+def test_the_sender_neither_waits_for_a_slow_receiver_nor_overwrites_what_it_reads(rank, size):
+    channel, into = Channel(), [None, torch.zeros(10**5)]
+    first = channel.broadcast([Gate(), torch.ones(10**5)], into=into)
+    if rank == 0:
+        first.wait()
+    for _ in range(3):
+        channel.broadcast([None, torch.full((10**5,), 2.0)]).wait()
+    post("sent more")
+    assert first.wait()[1].unique() == 1
 
 
 def peak_rise(action):

@@ -4,6 +4,7 @@ import abc
 import enum
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 from asyncobj._codec import memory
 from asyncobj._compat import system
@@ -74,7 +75,7 @@ class FileCarrier(Carrier):
         super().__init__(link)
         self._writing = SerialQueue()
         self._reading = SerialQueue()
-        self._borrowed: dict[tuple[int, int], SharedFile] = {}
+        self._own_files: dict[tuple[int, int], SharedFile] = {}
 
     def piece_bytes(self, payload: HostPayload) -> int:
         return payload.nbytes if payload.file else _FILE_PIECE
@@ -88,7 +89,7 @@ class FileCarrier(Carrier):
         def announce(file: SharedFile | None) -> None:
             if file is None:
                 return failed()
-            self._borrowed[piece.transfer, piece.start] = file
+            self._own_files[piece.transfer, piece.start] = file
             self.link.send(piece._replace(data=wire.pack_numbers([0])), file=file)
 
         def write() -> None:
@@ -117,9 +118,13 @@ class FileCarrier(Carrier):
         else:
             self._reading.submit(lambda: shared(IoThread).post(partial(done, read())))
 
+    def file_of(self, transfer: int, payload: HostPayload) -> SharedFile:
+        """Return the file that holds a payload which went in one piece."""
+        return self._own_files.get((transfer, 0)) or cast(SharedFile, payload.file)
+
     def answered(self, transfer: int, start: int) -> None:
-        if file := self._borrowed.pop((transfer, start), None):
+        if file := self._own_files.pop((transfer, start), None):
             shared_files.recycle(file)
 
     def close(self) -> None:
-        self._borrowed.clear()
+        self._own_files.clear()

@@ -24,6 +24,8 @@ class SharedFile:
     """Owns a descriptor, which closes with the last reference."""
 
     size_class = 0
+    borrowers = 0  # How many ranks may still read it after its transfers have ended.
+    is_due = False  # Whether it is to be reused once they have finished.
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -64,11 +66,20 @@ def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> Shared
 
 
 def recycle(file: SharedFile) -> None:
-    """Keep a file that no rank will read again. This is for the I/O thread."""
+    """Keep a file that is sent to no more ranks. This and `give_back` are for the I/O thread."""
+    file.is_due = bool(file.borrowers)
+    if file.is_due:
+        return
     pool = shared(_Files)
     pool.free[file.size_class].append(file)
     if pool.expiry is None:
         pool.expiry = asyncio.get_running_loop().call_later(_KEEP_FOR, free_all)
+
+
+def give_back(file: SharedFile) -> None:
+    file.borrowers -= 1
+    if file.is_due:
+        recycle(file)
 
 
 def free_all() -> None:

@@ -4,8 +4,8 @@ A manifest gives the sizes, so that the receiver can allocate. Pieces follow as 
 few at a time, and the receiver answers each. If a carrier fails, the sender goes back to the last
 byte that was taken and uses another.
 
-A receiver that borrows wants the whole payload in one file. It answers that piece only once it has
-loaded the object, so the sender leaves the file as it is until then.
+A receiver that borrows wants the whole payload in one file. The transfer ends as soon as it has
+that file, but the sender leaves the file as it is until a second answer returns it.
 """
 
 import enum
@@ -17,7 +17,8 @@ from typing import Protocol
 
 from asyncobj._host.link import Link
 from asyncobj._host.payloads import payload as payloads
-from asyncobj._host.payloads.carriers import Carrier, CarrierKind
+from asyncobj._host.payloads import shared_files
+from asyncobj._host.payloads.carriers import Carrier, CarrierKind, FileCarrier
 from asyncobj._host.payloads.payload import HostPayload
 from asyncobj._protocol import agreement, wire
 from asyncobj._protocol.frames import AddressedPayload, decode_text, encode_text
@@ -34,6 +35,8 @@ class PieceStatus(enum.IntEnum):
     UNWANTED = 2
     FAILED = 3
     WANTS_FILE = 4
+    BORROWED = 5
+    RETURNED = 6
 
 
 class TransferOwner(Protocol):
@@ -79,6 +82,7 @@ class Sender:
         # The transfers that have bytes to send, and wait only for room in the window.
         self._ready: OrderedDict[int, _Outbound] = OrderedDict()
         self._in_flight = 0
+        self._lent: dict[int, shared_files.SharedFile] = {}  # By transfer.
 
     def send(self, addressed: AddressedPayload, done: Callable[[], object]) -> None:
         """Call `done` once the peer has the payload, or has no use for it."""
@@ -95,12 +99,18 @@ class Sender:
         self._advance(number)
 
     def on_answer(self, answer: Answer) -> None:
+        if answer.status == PieceStatus.RETURNED:
+            return shared_files.give_back(self._lent.pop(answer.transfer))
         if not (transfer := self._transfers.get(answer.transfer)):
             return  # The link has been lost.
-        self._owner.carrier(transfer.kind).answered(answer.transfer, answer.start)
+        carrier = self._owner.carrier(transfer.kind)
+        if answer.status == PieceStatus.BORROWED and isinstance(carrier, FileCarrier):
+            file = self._lent[answer.transfer] = carrier.file_of(answer.transfer, transfer.payload)
+            file.borrowers += 1
+        carrier.answered(answer.transfer, answer.start)
         self._in_flight -= 1
         transfer.in_flight -= 1
-        if answer.status == PieceStatus.TAKEN:
+        if answer.status in (PieceStatus.TAKEN, PieceStatus.BORROWED):
             transfer.taken = answer.stop
         else:
             transfer.status = PieceStatus(answer.status)
@@ -113,6 +123,7 @@ class Sender:
 
     def close(self) -> None:
         self._ready.clear()
+        self._lent.clear()
         while self._transfers:
             number, transfer = self._transfers.popitem()
             del transfer.payload.watchers[self, number]
@@ -219,13 +230,14 @@ class Receiver:
             payload.fill(payload.filled, failure)
 
     def _borrow(self, piece: Piece, payload: HostPayload) -> None:
-        answer = partial(shared(IoThread).post, partial(self._answer, piece, PieceStatus.TAKEN))
+        answer = partial(shared(IoThread).post, partial(self._answer, piece, PieceStatus.RETURNED))
         try:
             if not (file := self._owner.link.files.popleft()):
                 raise OSError("this process is out of descriptors")
             payload.borrow(file, answer)
         except OSError:  # The sender then takes another way.
             return self._answer(piece, PieceStatus.FAILED)
+        self._answer(piece, PieceStatus.BORROWED)
         addressed, _ = self._transfers.pop(piece.transfer)
         payload.fill(payload.nbytes)
         self._owner.received(addressed, payload)
