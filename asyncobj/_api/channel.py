@@ -215,11 +215,13 @@ class Channel(ChannelBase):
             {'lr': 0.1}
         """
 
-        def check(_: Handle, session: Session) -> Checked:
+        def check(handle: Handle, session: Session) -> Checked:
             action, objects, builder = collective(session, table.BROADCAST, obj, root, results.ONE)
             if into is None or action.root == session.rank:
                 return action, objects, builder
-            return action._replace(borrows=True), objects, builder._replace(into=into)
+            calls = session.calls_on(handle.options.context.name)
+            targets = results.Into(into, [call for call in calls if call.writes_to_targets()])
+            return action._replace(borrows=True), objects, builder._replace(into=targets)
 
         return start(self, "broadcast", timeout, check)
 
@@ -650,13 +652,11 @@ class Channel(ChannelBase):
         is_member = not checks.is_non_member(group)
         session = sessions.find(group, self._handle.transport) if is_member else None
         now = time.monotonic()
-        calls = list(session.transport.pending.values()) if session else []
+        calls = session.calls_on(name) if session else []
         return [
-            PendingCall(request.name, request.call_site, now - request.started)
-            for request in (
-                call.request for call in calls if call.is_listed and not call.is_forfeit
-            )
-            if request.context.name == name
+            PendingCall(call.request.name, call.request.call_site, now - call.request.started)
+            for call in calls
+            if call.is_listed and not call.is_forfeit
         ]
 
     def __repr__(self) -> str:

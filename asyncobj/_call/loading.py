@@ -8,7 +8,7 @@ import torch
 
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
-from asyncobj._call.results import Objects
+from asyncobj._call.results import Into, Objects
 from asyncobj._codec import inline, load, placing
 from asyncobj._codec.interpreter import with_quick_switches
 from asyncobj._compat import devices, torch_private
@@ -51,7 +51,7 @@ class Unpickling(Promise):
         call: "Call",
         contents: Contents,
         combine: Callable[[Objects], object] | None = None,
-        into: object = None,
+        into: Into | None = None,
     ) -> None:
         super().__init__()
         self._request, self._options, self._caller = call.request, call.options, call.caller
@@ -100,18 +100,20 @@ class Unpickling(Promise):
             objects = dict(zip(encoded, loader.load_all(list(encoded.values())), strict=True))
             readiness = loader.readiness
             if self._into is not None:
-                return self._place(objects, readiness.tensors if readiness else ())
+                return self._place(objects, self._into, readiness.tensors if readiness else ())
             if self._combine:
                 objects = {0: with_quick_switches(partial(self._combine, objects))}
                 tensors = readiness.tensors if readiness else ()
                 readiness = devices.mark_result(objects[0], tensors=tensors)
         return Outcome(objects, readiness=readiness)
 
-    def _place(self, objects: Objects, arrived: Sequence[torch.Tensor]) -> Outcome:
+    def _place(self, objects: Objects, into: Into, arrived: Sequence[torch.Tensor]) -> Outcome:
         ((src, obj),) = objects.items()
         content = self._contents[src]
         borrowed = content if isinstance(content, placing.Borrowed) else None
-        result, targets = placing.place(obj, self._into, borrowed)
+        for earlier in into.earlier:
+            earlier.wait()
+        result, targets = placing.place(obj, into.targets, borrowed)
         written = {target.device for target in targets if devices.is_accelerator(target.device)}
         return Outcome({src: result}, readiness=devices.mark_result(None, written, arrived))
 

@@ -1,14 +1,21 @@
 """What becomes of the objects that a call has received: a list, one object or a reduction."""
 
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
-from asyncobj._call.promise import Outcome
+from asyncobj._call.promise import Outcome, Promise
 from asyncobj._protocol.requests import Request
 from asyncobj._runtime.failures import Failed, detach
 
 Objects = dict[int, Any]  # By source, in rank order.
+
+
+class Into(NamedTuple):
+    """The tensors that those of a call's one object are copied to."""
+
+    targets: object
+    earlier: Sequence[Promise]  # These may write to the same tensors, and must do so first.
 
 
 class Builder(NamedTuple):
@@ -18,7 +25,7 @@ class Builder(NamedTuple):
     combine: Callable[[Objects], object] | None = None
     sources: Iterable[int] | None = None  # The ranks whose objects it needs, if not all.
     decodes: bool = True  # If not, `build` gets the objects as they have come.
-    into: object = None  # The tensors that those of the one object are copied to.
+    into: Into | None = None
 
 
 def constant(value: object) -> Builder:

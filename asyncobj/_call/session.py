@@ -85,10 +85,15 @@ class Session:
     # By name, why a channel takes no more calls, and the ranks that were lost by then.
     revoked: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
 
+    def calls_on(self, name: str) -> list["Call"]:
+        """Return the pending calls of a channel and of its services, oldest first."""
+        calls = list(self.transport.pending.values())
+        return [call for call in calls if call.request.context.name == name]
+
     def revoke(self, name: str, why: str, lost: list[int]) -> None:
         """Fail a channel's pending and later calls, on this rank."""
         self.revoked[name] = why, lost
-        for call in list(self.transport.pending.values()):
+        for call in self.calls_on(name):
             self.fail_if_revoked(call)
 
     def fail_if_revoked(self, call: "Call") -> bool:

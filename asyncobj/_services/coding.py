@@ -6,7 +6,7 @@ from typing import cast
 from asyncobj._call.call import Call
 from asyncobj._call.loading import Unpickling, load_plain
 from asyncobj._call.promise import Outcome, Promise
-from asyncobj._call.results import Objects
+from asyncobj._call.results import Into, Objects
 from asyncobj._codec import inline
 from asyncobj._compat import devices
 from asyncobj._protocol.requests import Encoded, Send
@@ -33,7 +33,7 @@ class Coder:
         (loaded := Promise()).settle(self.load(arrived, self._opening.caller))
         return loaded.read()
 
-    def load(self, encoded: Encoded, caller: devices.Caller, into: object = None) -> Outcome:
+    def load(self, encoded: Encoded, caller: devices.Caller, into: Into | None = None) -> Outcome:
         """Load an object under a caller's modes and on its stream."""
         (unpickling := Unpickling(self._call(caller), {0: encoded}, into=into)).run(may_import=True)
         outcome = unpickling.outcome

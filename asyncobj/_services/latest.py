@@ -5,7 +5,7 @@ import math
 import operator
 import weakref
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
@@ -13,10 +13,12 @@ from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.promise import Outcome, Promise
+from asyncobj._call.results import Into
 from asyncobj._compat import devices
 from asyncobj._compat.torch_private import eager
 from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError
 from asyncobj._protocol.deadlines import FETCH_TIMEOUT
+from asyncobj._protocol.requests import Encoded
 from asyncobj._runtime import call_site, workers
 from asyncobj._runtime.failures import clone
 from asyncobj._services.coding import Coder
@@ -37,10 +39,14 @@ class Ends:
         self.port, self.coder = ChannelPort(channel), Coder(opening)
         self.is_root = channel.session.rank == channel.root
         self.publisher, self.reader = Publisher(self.port), Reader(self.port, channel.root)
+        self.writing: set[Promise] = set()  # The gets that are loading into the user's tensors.
         self.is_closed = self._has_started = False
 
     def start(self) -> None:
         on_io_thread(self._start)
+
+    def version(self) -> int:
+        return max(self.reader.version, self.publisher.newest()[0])
 
     def close(self) -> None:
         if not self.is_closed and not self.channel.opening.is_inherited():
@@ -99,7 +105,11 @@ class _Get(Promise):
         if isinstance(value, Exception):
             self.refuse(value)
         elif self._claim():
-            workers.submit(partial(self._load, version, value))
+            into, self._into = self._into, None
+            targets = None if into is None else Into(into, list(self._ends.writing))
+            if targets:
+                self._ends.writing.add(self)
+            workers.submit(partial(self._load, version, value, targets))
 
     def refuse(self, error: Exception) -> None:
         if self._claim():
@@ -117,21 +127,21 @@ class _Get(Promise):
             self._timer.cancel()
 
     def _expire(self, timeout: float) -> None:
-        reader, root = self._ends.reader, self._ends.channel.root
-        if timeout == 0 and reader.version > self.newer_than:  # As for `recv(timeout=0)`.
+        version, root = self._ends.version(), self._ends.channel.root
+        if timeout == 0 and version > self.newer_than:  # As for `recv(timeout=0)`.
             return self.start(FETCH_TIMEOUT)
         if self._claim():
             text = (
                 f"{self._name} timed out after {timeout:g} s waiting for a version above "
                 f"{self.newer_than} from rank {root}. The newest that it has heard of is "
-                f"{reader.version}."
+                f"{version}."
             )
             explained = self._ends.channel.explained(DeadlineError(text, ranks=[root]), timeout)
             explained.listen(lambda: self.settle(explained.outcome or Outcome()))
 
-    def _load(self, version: int, value: Any) -> None:
-        into, self._into = self._into, None
+    def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)
+        self._ends.writing.discard(self)
         self.settle(outcome if outcome.failed else outcome._replace(value=(version, outcome.value)))
 
 
@@ -153,7 +163,7 @@ class Latest(Generic[T]):
     @property
     def version(self) -> int:
         """The newest version that this rank has heard of, or 0 for none."""
-        return max(self._ends.reader.version, self._ends.publisher.newest()[0])
+        return self._ends.version()
 
     @eager
     def publish(self, obj: T) -> int:

@@ -201,6 +201,20 @@ def test_the_sender_neither_waits_for_a_slow_receiver_nor_overwrites_what_it_rea
     assert first.wait()[1].unique() == 1
 
 
+@both_transports
+@on_ranks(2, machines="0")
+def test_broadcasts_in_flight_write_in_their_order(rank, size, transport):
+    channel, into = Channel(transport=transport), {"w": torch.zeros(10**5)}
+    first = channel.broadcast({"w": torch.ones(10**5), "gate": Gate()}, into=into)
+    second = channel.broadcast({"w": torch.full((10**5,), 2.0)}, into=into)
+    if rank:
+        with pytest.raises(TimeoutError):
+            second.wait(0.2)
+        post("sent more")
+    first.wait(), second.wait()
+    assert into["w"].unique() == 2 * rank
+
+
 def peak_rise(action):
     def status(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024

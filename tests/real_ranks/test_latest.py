@@ -13,7 +13,7 @@ import torch
 
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError
 from tests.support.private import engine_entries
-from tests.support.ranks import die, eventually, on_ranks, post, until
+from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until, until_async
 
 
 class Counted:
@@ -96,6 +96,45 @@ async def test_a_get_that_times_out_or_is_cancelled_writes_nothing(rank, size):
                 await weights.get(into=[torch.zeros(1)])
             assert (await weights.get())[1][0].all() and not into[0].any()
     await Channel().barrier()
+
+
+class Gate:
+    def __reduce__(self):
+        return wait_for_the_retry, ()
+
+
+def wait_for_the_retry():
+    post("loading")
+    eventually(lambda: is_posted("retried"))
+
+
+@on_ranks(2)
+async def test_a_get_that_was_cancelled_as_it_loaded_overwrites_no_newer_one(rank, size):
+    with Channel().latest() as weights:
+        if rank == 0:
+            weights.publish([torch.ones(3), Gate()])
+            until("loading")
+            weights.publish([torch.full((3,), 2)])
+        else:
+            into = [torch.zeros(3)]
+            first = asyncio.ensure_future(weights.get(into=into))
+            await until_async("loading")
+            first.cancel()
+            second = weights.get(1, into=into)
+            with pytest.raises(TimeoutError):
+                second.wait(0.2)
+            post("retried")
+            assert (await second)[0] == into[0].unique() == 2
+    await Channel().barrier()
+
+
+def test_the_root_may_poll_for_what_it_has_just_published():
+    with Channel().latest() as weights:
+        for version in range(1, 50):
+            assert weights.get(weights.publish(-version) - 1, timeout=0).wait() == (
+                version,
+                -version,
+            )
 
 
 @pytest.mark.parametrize("has_closed", [False, True])
