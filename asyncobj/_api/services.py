@@ -76,8 +76,10 @@ def shrink(channel: ChannelBase, timeout: Timeout, new: Callable[[Handle], objec
     def adopt(group: dist.ProcessGroup, ranks: list[int]) -> object:
         sessions.note_survivors(session, members, group, ranks)
         shrunk = handle._replace(group=group, transport="host")
-        if opened := shrunk.open():
+        if (opened := shrunk.open()) and opened.transport.control:
             opened.transport.configure(context)
+            # From now on this rank answers, even if it is late for the first call.
+            opened.transport.control.run(lambda: None, lambda: None)
         return new(shrunk)
 
     return future_of(standing.shrink(context.name, _or_default(timeout, _SHRINK_TIMEOUT), adopt))

@@ -172,9 +172,8 @@ def _retire(session: Session) -> None:
 
 def _is_owed(call: Call) -> bool:
     """Return whether other ranks count on a call, as they do on all but an unmatched receive."""
-    if call.request.context.name in call.session.revoked:
-        return False
-    return not isinstance(call.request.action, Receive) or call.phase != "sizes"
+    is_unmatched = isinstance(call.request.action, Receive) and call.phase == "sizes"
+    return call.is_owed and not is_unmatched
 
 
 def _end(

@@ -46,6 +46,7 @@ class Call(Promise):
     phase = "sizes"
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
     is_given_back = False
+    is_owed = True  # Whether other ranks count on it, so that `close` waits for it.
     is_listed = True  # Whether `Channel.pending` shows it.
     # These four are the transport's notes. It changes the rest only through methods.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.

@@ -42,7 +42,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def withdraw(self, call: "Call") -> None:
-        """Take back a receive, and keep any message that it was given for the next one."""
+        """Take back a receive, and keep any message that it was given for the next one.
+
+        On a revoked channel, also let go of any other call whose payloads are not on their way.
+        """
 
     def look_ahead(self, call: "Call", give_up_at: float) -> Iterator[Received | None]:
         """Look for a call's result on this thread. Yield None for each look that finds nothing."""
@@ -96,13 +99,16 @@ class Session:
         for call in self.calls_on(name):
             self.fail_if_revoked(call)
 
+    def revoked_error(self, request: Request) -> PeerLostError | None:
+        if not (revocation := self.revoked.get(request.context.name)):
+            return None
+        return PeerLostError(f"{request} has failed, since {revocation[0]}", ranks=revocation[1])
+
     def fail_if_revoked(self, call: "Call") -> bool:
-        if not (revocation := self.revoked.get(call.request.context.name)):
-            return False
-        error = PeerLostError(
-            f"{call.request} has failed, since {revocation[0]}", ranks=revocation[1]
-        )
-        call.withdraw(error)
-        call.deliver(error, is_held=True)
-        call.is_listed &= not call.options.copy  # Memory that was lent may still be read.
-        return True
+        if error := self.revoked_error(call.request):
+            call.is_owed = False
+            call.withdraw(error)
+            call.deliver(error, is_held=True)
+            if not call.is_withdrawable and call.request in self.transport.pending:
+                self.transport.withdraw(call)
+        return bool(error)

@@ -7,6 +7,7 @@ same tree, so on each rank a channel's calls finish their sizes in the order of 
 import math
 from collections import Counter
 
+from asyncobj._errors import ClosedError
 from asyncobj._protocol import agreement, operations
 from asyncobj._protocol.agreement import Mismatch
 from asyncobj._protocol.effects import (
@@ -128,6 +129,11 @@ class Collectives:
         """Count a turn whose result a lookahead has found."""
         self._early.pop((channel, self.made[channel]), None)
         self.agreed[channel] = self.made[channel] = self.made[channel] + 1
+
+    def withdraw(self, request: Request) -> None:
+        """This breaks the channel for every rank, so it is only for one that has been revoked."""
+        if (call := self.by_request.get(request)) and not call.is_aborted:
+            self._abort(call, ClosedError(f"{request} was withdrawn"))
 
     def first_frames(self, key: tuple[int, int]) -> dict[int, Sizes]:
         """Return the first round so far of a channel's turn, by sender, as a flat tree has it."""

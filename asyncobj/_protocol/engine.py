@@ -69,9 +69,15 @@ class Engine:
             self.collectives.count_finished(request.context.number)
 
     def withdraw(self, request: Request, message: Message | None) -> None:
-        """A receive is no longer wanted. `message` is what it was given, if anything."""
-        self.effects.append(Release(request))
-        self.mailbox.withdraw(request, message)
+        """A call is no longer wanted. `message` is what a receive was given, if anything."""
+        match request.action:
+            case Collective():
+                self.collectives.withdraw(request)
+            case Send():
+                self.outbox.withdraw(request)
+            case Receive():
+                self.effects.append(Release(request))
+                self.mailbox.withdraw(request, message)
 
     def notify(self, peer: int, topic: int, data: bytes) -> None:
         self.effects.append(Transmit(peer, frames.Notice(topic, data)))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 from asyncobj._protocol import agreement
-from asyncobj._protocol.effects import Effect, Finish, PayloadStarted, Transmit
+from asyncobj._protocol.effects import Effect, Finish, PayloadStarted, Release, Transmit
 from asyncobj._protocol.frames import (
     MAIL,
     Accept,
@@ -50,6 +50,7 @@ class Outbox:
         self._effects = effects
         self._losses = losses
         self._unsent: dict[tuple[int, int], _Unsent] = {}  # By peer and number.
+        self._offered: dict[Request, int] = {}  # The numbers of those that await an answer.
         self.spent: Counter[int] = Counter()  # The credit in use, by peer.
 
     def start(self, request: Request, action: Send, contribution: Contribution) -> None:
@@ -71,6 +72,8 @@ class Outbox:
         number = self.numbers[peer]
         self.numbers[peer] += 1
         self._unsent[peer, number] = _Unsent(request, encoded)
+        if kind in (Kind.OFFER, Kind.HELD):
+            self._offered[request] = number
         channel = request.context.number
         frame = Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
         self._effects.append(Transmit(peer, frame, confirm=kind in (Kind.INLINE, Kind.FAILED)))
@@ -81,8 +84,18 @@ class Outbox:
         self.numbers[action.peer] += 1
         self.spent[action.peer] += len(data) + MESSAGE_OVERHEAD
 
+    def withdraw(self, request: Request) -> None:
+        """Its offer still stands at the peer, so this is only for a revoked channel."""
+        assert isinstance(request.action, Send)
+        if (number := self._offered.pop(request, None)) is not None:
+            del self._unsent[request.action.peer, number]
+            self._effects.append(Release(request))
+
     def on_accept(self, peer: int, frame: Accept) -> None:
+        if self._is_withdrawn(peer, frame.number):
+            return
         request, encoded = self._unsent[peer, frame.number]
+        del self._offered[request]
         self._effects.append(PayloadStarted(request))
         if isinstance(encoded, bytes):
             self._effects.append(Transmit(peer, Body(frame.number, encoded), confirm=True))
@@ -91,7 +104,9 @@ class Outbox:
             self._effects.append(Transmit(peer, addressed, confirm=True))
 
     def on_decline(self, peer: int, frame: Decline) -> None:
-        request = self._unsent.pop((peer, frame.number)).request
+        if self._is_withdrawn(peer, frame.number):
+            return
+        del self._offered[request := self._unsent.pop((peer, frame.number)).request]
         error = agreement.content_error(request, {peer: Failure(peer, decode_text(frame.data))})
         self._effects.append(Finish(request, error or {}))
 
@@ -104,9 +119,12 @@ class Outbox:
 
     def on_lost(self, peer: int) -> None:
         for key in [key for key in self._unsent if key[0] == peer]:
-            request = self._unsent.pop(key).request
+            self._offered.pop(request := self._unsent.pop(key).request, None)
             error = agreement.lost_error(request, {peer: self._losses.down[peer]})
             self._effects.append(Finish(request, error))
+
+    def _is_withdrawn(self, peer: int, number: int) -> bool:
+        return number < self.numbers[peer] and (peer, number) not in self._unsent
 
     def _spend(self, peer: int, cost: int, context: Context) -> bool:
         if self.spent[peer] + cost > window(context, self._size):

@@ -172,6 +172,7 @@ class Latest(Generic[T]):
         Raises:
             ValueError: this rank is not the root.
             ClosedError: it has closed.
+            PeerLostError: some rank has called `shrink` on the channel.
         """
         ends, request = self._ends, self._ends.channel.opening.request
         ends.channel.refuse_if_inherited()
@@ -181,6 +182,8 @@ class Latest(Generic[T]):
             raise ClosedError(f"publish after close, on the {request}")
         if isinstance(error := ends.channel.error(), (MismatchError, RemoteError)):
             raise error
+        if revoked := ends.channel.session.revoked_error(request):
+            raise revoked
         encoded = ends.coder.encode(obj)
         ends.publisher.store(version := next(self._numbers), encoded)
         on_io_thread(ends.publisher.announce)

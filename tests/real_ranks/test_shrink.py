@@ -96,6 +96,30 @@ def test_a_pipeline_comes_too_and_other_names_go_on(rank, size):
         until(f"done {member}")
 
 
+@on_ranks(2, fresh=True)
+def test_revoked_calls_are_let_go_and_a_rank_that_only_publishes_comes_too(rank, size):
+    channel = Channel()
+    weights = channel.latest()
+    channel.barrier().wait()
+    if rank == 0:
+        futures = [channel.send(torch.ones(10**6), 1), channel.all_gather(torch.ones(10**6))]
+        post("sent")
+        with pytest.raises(PeerLostError, match="rank 1 has called shrink"):
+            while True:
+                weights.publish(None)
+        for future in futures:
+            with pytest.raises(PeerLostError):
+                future.wait()
+    until("sent")
+    survivors = channel.shrink().wait()
+    eventually(lambda: channel.pending() == [])
+    if rank == 0:  # Rank 1 has made no call on the new channel.
+        assert "MainThread" in survivors.stacks([1]).wait()[1]
+        post("asked")
+    until("asked")
+    dist.barrier()
+
+
 @pytest.mark.parametrize("has_opened", [False, True])
 @on_ranks(3, fresh=True, hosts_store=False)
 def test_a_rank_that_wakes_after_it_was_left_out(rank, size, has_opened):
