@@ -36,7 +36,7 @@ class Ends:
 
     def __init__(self, opening: Call) -> None:
         self.channel = channel = Subchannel(opening)
-        self.port, self.coder = ChannelPort(channel), Coder(opening)
+        self.port, self.coder = ChannelPort(channel, owes_payloads=False), Coder(opening)
         self.is_root = channel.session.rank == channel.root
         self.publisher, self.reader = Publisher(self.port), Reader(self.port, channel.root)
         self.writing: set[Promise] = set()  # The gets that are loading into the user's tensors.

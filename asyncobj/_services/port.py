@@ -28,13 +28,16 @@ class Clock:
 
 
 class ChannelPort(Clock):
-    def __init__(self, channel: Subchannel) -> None:
+    def __init__(self, channel: Subchannel, owes_payloads: bool = True) -> None:
+        """`owes_payloads` says whether `close` and an exit wait for large objects to be taken."""
+        self._owes_payloads = owes_payloads
         self.rank, self.size = channel.session.rank, channel.session.size
         self._channel = channel
         self._name = channel.opening.request.name
 
     def send(self, peer: int, tag: int, content: Encoded, done: Event) -> None:
         call = self._channel.notify(self._name, Send(peer, tag), {peer: content})
+        call.is_owed &= self._owes_payloads or type(content) is bytes
         call.listen(partial(on_io_thread, done))
 
     def receive(self, peer: int, tag: int, done: Callable[[Arrived], None]) -> None:

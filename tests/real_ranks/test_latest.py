@@ -11,8 +11,9 @@ import psutil
 import pytest
 import torch
 
+import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError
-from tests.support.private import engine_entries
+from tests.support.private import before_a_payload, engine_entries
 from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until, until_async
 
 
@@ -193,6 +194,21 @@ def signal_if_chosen():
     if Signalling.news:
         post(Signalling.news)
         os.kill(os.getpid(), signal.SIGSTOP if Signalling.news == "stopping" else signal.SIGKILL)
+
+
+@on_ranks(2, fresh=True, machines="01")
+def test_close_does_not_wait_for_a_reader_that_has_stopped_in_mid_fetch(rank, size):
+    pid = Channel().broadcast(os.getpid(), 1).wait()
+    weights = Channel().latest()
+    if rank == 1:
+        before_a_payload(lambda: os.kill(pid, signal.SIGSTOP))
+        with pytest.raises(PeerLostError):
+            weights.get().wait()
+        return
+    weights.publish(torch.ones(10**6))
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    asyncobj.close(timeout=3600)
+    os.kill(pid, signal.SIGCONT)
 
 
 def held_bytes():

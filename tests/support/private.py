@@ -102,3 +102,8 @@ def after_a_remote_piece(action):
         real(sender, answer) if sender._owner.link.is_local else action()
 
     transfers.Sender.on_answer = on_answer
+
+
+def before_a_payload(action):
+    real = transfers.Receiver.on_manifest
+    transfers.Receiver.on_manifest = lambda *args: action() or real(*args)
