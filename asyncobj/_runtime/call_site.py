@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_USER_CODE = (
+NOT_USER_CODE = (
     _PACKAGE,
     os.path.join(os.path.dirname(torch.__file__), "_dynamo"),
     os.path.join(os.path.dirname(torch.__file__), "_compile.py"),
@@ -24,7 +24,7 @@ def find(known_depth: int = 1) -> tuple[str, int]:
     The nearest `known_depth` frames are skipped unseen, since looking at one takes time.
     """
     frame = sys._getframe(known_depth)
-    while frame.f_code.co_filename.startswith(_NOT_USER_CODE) and frame.f_back:
+    while frame.f_code.co_filename.startswith(NOT_USER_CODE) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
