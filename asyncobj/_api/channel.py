@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import pickle
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, Literal, TypeVar
 
@@ -549,7 +549,7 @@ class Channel(ChannelBase):
 
     def imap(
         self,
-        fn: Callable[[T], Awaitable[S]] | Callable[[T], S] | None,
+        fn: Callable[[T], object] | None,
         items: Iterable[T] | AsyncIterable[T] | None = None,
         root: int = 0,
         *,
@@ -559,7 +559,7 @@ class Channel(ChannelBase):
         return_exceptions: bool = False,
         max_retries: int = 0,
         timeout: Timeout = None,
-    ) -> Stream[S]:
+    ) -> Stream[Any]:
         """Apply a function to one rank's items on all ranks, and stream the results to that rank.
 
         Every rank calls this and iterates it, and runs `fn` on the thread that iterates. The job

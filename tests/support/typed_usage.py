@@ -21,3 +21,17 @@ async def usage(channel: Channel, out: list[Any], x: int, flag: bool, t: torch.T
     assert_type(asyncobj.recv_object_list(out, 0), int)
     assert_type(asyncobj.recv_object_list(out, 0, async_op=True), Future[int])
     assert_type(asyncobj.all_gather_single(t, t, async_op=True), Future[torch.Tensor])
+
+
+async def negate(n: int) -> int:
+    return -n
+
+
+async def services(channel: Channel, numbers: list[int]) -> None:
+    assert_type(next(channel.imap(float, numbers)), tuple[int, Any])
+    async for pair in channel.imap(negate, numbers):
+        assert_type(pair, tuple[int, Any])
+    assert_type(await channel.shrink(), Channel)
+    assert_type(await channel.stacks(), dict[int, str | None])
+    with channel.latest() as weights:
+        assert_type(await weights.get(), tuple[int, Any])
