@@ -51,6 +51,8 @@ def shared_file_count():
 
 
 def count_spins():
+    """Every spin counts as long, though on a busy machine it may get little of a core."""
+    submissions._LONG_SPIN = submissions._COPY_PER_BYTE = 0
     spins, spin = [], submissions.Submissions._spin
     submissions.Submissions._spin = lambda *args: spins.append(None) or spin(*args)
     return spins
