@@ -78,6 +78,7 @@ def plain_storages(file: Any) -> set[int]:
     """Return the numbers of such storages, counted as `Loader.storage` counts them."""
     survey = _Survey(file)
     found = _memories([survey.load()], survey.passed)
+    survey.memo.clear()  # It refers back to the survey, which would then keep the file's memory.
     kept = [memory for memory in found if not memory.is_tensor]
     kept += _memories(survey.passed, survey.passed)
     numbers = {memory.number for memory in found} - {memory.number for memory in kept}

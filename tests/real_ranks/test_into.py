@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import os
 import re
 from pathlib import Path
@@ -234,8 +235,11 @@ def test_a_receiver_needs_under_a_tenth_of_the_model(rank, size, dtype, copy):
     ]
     channel = Channel(copy=copy)
     send_into([state[0][:1000]], [state[0][:1000]], channel)
+    gc.disable()
     rise = peak_rise(lambda: send_into(state, state, channel))
     assert all(tensor.all() for tensor in state) and (rank == 0 or rise < 2**28 / 10)
+    # Nor does it keep the sender's file mapped.
+    eventually(lambda: rank == 0 or "memfd:" not in Path("/proc/self/maps").read_text())
 
 
 @pytest.mark.slow
