@@ -26,7 +26,7 @@ _CHECK_EVERY = 0.05
 Place = str | int  # The last frames of a rank's main thread, or else its `Reach`.
 
 _SILENCES = {
-    Reach.LINKED: "no answer; stopped, or holding the GIL in C code",
+    Reach.LINKED: "no answer; stopped, or holding the GIL in C code, or its network is down",
     Reach.LOST: "lost",
     Reach.NOT_OPENED: "has never used asyncobj on this group; it may be stuck before its first "
     "call, or be unpatched and in torch's own call",
