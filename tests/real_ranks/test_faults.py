@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import logging
 import math
 import os
@@ -356,14 +357,10 @@ def test_a_receiver_that_is_really_out_of_memory(rank, size):
 
 @contextlib.contextmanager
 def no_free_descriptors():
-    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
-    with contextlib.suppress(OSError):
-        while True:
-            held.append(os.dup(0))
+    """The limit is so low that no descriptor which another thread closes can be used again."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     yield
-    for descriptor in held:
-        os.close(descriptor)
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
@@ -383,6 +380,19 @@ def test_a_first_call_with_no_free_descriptors_takes_its_turn(rank, size, has_io
         channel.send("for the next receive", 0)
     assert channel.all_gather("second").wait() == ["second"] * 2
     assert rank or channel.recv(1).wait() == "for the next receive"
+
+
+@on_ranks(2, fresh=True)
+def test_running_out_of_descriptors_for_the_store_passes(rank, size):
+    errors, connect = [OSError(errno.EMFILE, "Too many open files")] * 2, socket.create_connection
+
+    def connect_or_fail(*args):
+        if errors:
+            raise errors.pop()
+        return connect(*args)
+
+    socket.create_connection = connect_or_fail
+    assert Channel().all_gather(rank).wait() == [0, 1] and not errors
 
 
 @on_ranks(1)

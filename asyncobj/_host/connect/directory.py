@@ -8,10 +8,12 @@ re-init or a restart, so any endpoint or journal may be stale.
 import asyncio
 import concurrent.futures
 import contextlib
+import errno
 import itertools
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ from torch.distributed import Store, TCPStore
 from asyncobj._host.connect import addresses
 from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._protocol.effects import Turns
+from asyncobj._runtime.io_thread import RETRY_AFTER
 from asyncobj._runtime.process import shared
 from asyncobj._runtime.workers import SerialQueue
 
@@ -98,12 +101,15 @@ class Directory:
 
     def _attempt(self, job: Callable[[], T]) -> T | None:
         with self._in_use:
-            try:
-                if self.error is None and self.store is not None:
+            while self.error is None and self.store is not None:
+                try:
                     self._client = self._client or _own_client(self.store)
                     return job()
-            except Exception as error:
-                self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+                except Exception as error:
+                    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                        time.sleep(RETRY_AFTER)  # The process may have descriptors again soon.
+                    else:
+                        self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
             return None
 
     def _replace(self, text: bytes) -> None:
