@@ -6,7 +6,7 @@ import functools
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.distributed import ReduceOp
 
 from asyncobj._api.arithmetic import BY_NAME, Leaves
 from asyncobj._call.results import Objects
+from asyncobj._codec.containers import parts_of, rebuild
 
 Op = Callable[[Any, Any], Any] | ReduceOp | ReduceOp.RedOpType
 
@@ -67,49 +68,40 @@ def _combine(leaves: Leaves, objects: Objects, path: str) -> object:
         return None
     if isinstance(first, _LEAF_TYPES):
         return leaves(list(objects.values()))
-    if not isinstance(first, (Mapping, list, tuple)) and not _is_record(first):
+    is_record = _is_record(first)
+    if not is_record and not isinstance(first, (Mapping, list, tuple)):
         raise TypeError(
             f"a ReduceOp needs numbers, tensors or arrays, but obj{path} is {_outline(first)}"
         )
     combined = {}
     for key in parts[first_rank]:
-        step = f".{key}" if _is_record(first) else f"[{key!r}]"
+        step = f".{key}" if is_record else f"[{key!r}]"
         at_key = {rank: part[key] for rank, part in parts.items()}
         combined[key] = _combine(leaves, at_key, path + step)
     return _rebuilt(first, combined)
 
 
 def _is_record(obj: object) -> bool:
-    is_instance = dataclasses.is_dataclass(obj) and not isinstance(obj, type)
-    return is_instance and not isinstance(obj, (Mapping, list, tuple))
+    return dataclasses.is_dataclass(obj) and not isinstance(obj, (type, Mapping, list, tuple))
 
 
 def _parts(obj: Any) -> dict[Any, Any]:
-    if isinstance(obj, Mapping):
-        return dict(obj.items())  # Iterating a TensorDict would give its rows, and not its keys.
-    if isinstance(obj, (list, tuple)):
-        return dict(enumerate(obj))
-    fields = dataclasses.fields(obj) if _is_record(obj) else ()
-    return {field.name: getattr(obj, field.name) for field in fields}
+    if not _is_record(obj):
+        return parts_of(obj)
+    return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
 
 
 def _rebuilt(model: Any, parts: dict[Any, Any]) -> object:
     """One container may stand in two places, so `model` must stay as it is."""
-    kind = type(model)
-    if isinstance(model, (list, tuple)):
-        return kind(*parts.values()) if hasattr(model, "_fields") else kind(parts.values())
-    if isinstance(model, Mapping) and not isinstance(model, MutableMapping):
-        return kind(parts)
-    # A shallow copy of another class may share the dict that holds its items.
-    rebuilt = copy.copy(model) if isinstance(model, dict) else copy.deepcopy(model)
-    for key, value in parts.items():
-        if isinstance(rebuilt, MutableMapping):
-            rebuilt[key] = value
-            continue
+    if not _is_record(model):
+        # A shallow copy of another class may share the dict that holds its items.
+        return rebuild(model, parts, copy.copy if isinstance(model, dict) else copy.deepcopy)
+    rebuilt = copy.deepcopy(model)
+    for name, value in parts.items():
         try:
-            setattr(rebuilt, key, value)
+            setattr(rebuilt, name, value)
         except dataclasses.FrozenInstanceError:
-            object.__setattr__(rebuilt, key, value)
+            object.__setattr__(rebuilt, name, value)
     return rebuilt
 
 

@@ -1,12 +1,12 @@
 """Loads an object's tensors into the receiver's own, at the same places of a nested container."""
 
-import copy
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from asyncobj._codec import memory
+from asyncobj._codec.containers import parts_of, rebuild
 
 _Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # Each has a target and its source.
 
@@ -42,7 +42,7 @@ def _pair_up(obj: Any, into: Any, path: str, pairs: _Pairs, outer: set[tuple[int
         _check(obj, into, path)
         pairs.append((into, obj))
         return into
-    parts, own_parts, count = _parts(obj), _parts(into), len(pairs)
+    parts, own_parts, count = parts_of(obj), parts_of(into), len(pairs)
     if not (parts or own_parts) or (here := (id(obj), id(into))) in outer:  # It holds itself.
         return obj
     outer.add(here)
@@ -51,24 +51,7 @@ def _pair_up(obj: Any, into: Any, path: str, pairs: _Pairs, outer: set[tuple[int
         for key in parts | own_parts
     }
     outer.remove(here)
-    return obj if len(pairs) == count else _rebuilt(obj, {key: placed[key] for key in parts})
-
-
-def _parts(obj: object) -> dict[Any, Any]:
-    if isinstance(obj, Mapping):
-        return dict(obj.items())
-    return dict(enumerate(obj)) if isinstance(obj, (list, tuple)) else {}
-
-
-def _rebuilt(obj: Any, parts: dict[Any, Any]) -> object:
-    if isinstance(obj, (list, tuple)):
-        return type(obj)(*parts.values()) if hasattr(obj, "_fields") else type(obj)(parts.values())
-    if not isinstance(obj, MutableMapping):
-        return type(obj)(parts)
-    rebuilt = copy.copy(obj)  # This keeps attributes, such as a state dict's `_metadata`.
-    for key, part in parts.items():
-        rebuilt[key] = part
-    return rebuilt
+    return obj if len(pairs) == count else rebuild(obj, {key: placed[key] for key in parts})
 
 
 def _check(source: object, target: object, path: str) -> None:
