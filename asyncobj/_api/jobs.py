@@ -20,13 +20,12 @@ from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.mapping import run_map
 from asyncobj._services.jobs.records import Terms
 from asyncobj._services.jobs.sharing import Share
+from asyncobj._services.jobs.source import MAX_AHEAD
 from asyncobj._services.jobs.streaming import Items, Stream, Streaming
 
 T = TypeVar("T")
 # A job's `chunksize`, `return_exceptions` and `max_retries`.
 Options = tuple[int | None, bool, int]
-
-_MAX_CHUNK = 10_000  # No more items than this are read ahead.
 
 
 def share(channel: ChannelBase, items: Sequence[T], timeout: Timeout) -> Share[T]:
@@ -129,7 +128,7 @@ def _start(
 def _terms(root: int, length: int | None, options: Options) -> Terms:
     chunksize, return_exceptions, max_retries = options
     if chunksize is not None:
-        chunksize = min(checks.at_least(chunksize, "chunksize", 1), _MAX_CHUNK)
+        chunksize = min(checks.at_least(chunksize, "chunksize", 1), MAX_AHEAD)
     retries = checks.at_least(max_retries, "max_retries", 0)
     return Terms(
         root,

@@ -13,7 +13,7 @@ from asyncobj._services.jobs.runner import drain
 from asyncobj._services.mail import size_of
 from asyncobj._services.waiting import done_within
 
-MAX_AHEAD = 10_000
+MAX_AHEAD = 10_000  # No more items than this are read ahead, so no chunk is larger.
 _EXIT_WAIT = 3.0
 
 
