@@ -27,8 +27,8 @@ Result = tuple[int, Arrived | Problem]
 class _Fresh:
     """The indices that have never been granted. Items that could not be sent leave gaps."""
 
-    def __init__(self, first: int, stop: int) -> None:
-        self.first, self.stop = first, stop
+    def __init__(self, stop: int) -> None:
+        self.first, self.stop = 0, stop
         self.gaps: set[int] = set()
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Scheduler:
         self._members: set[int] = set()  # The ranks that have yet to get their last record.
         self._held: dict[int, set[int]] = {}  # This has an entry for each member that runs items.
         self._asks: dict[int, int] = {}  # How many indices each rank wants, oldest first.
-        self._fresh = _Fresh(0, terms.length or 0)
+        self._fresh = _Fresh(terms.length or 0)
         self._returned: list[int] = []  # This is a heap.
         self._items: dict[int, Encoded] = {}  # Those that travel, until they are done.
         self._losses: dict[int, int] = {}  # How often each unfinished index has been lost.
