@@ -15,10 +15,8 @@ from asyncobj._launch import PYTHON_OPTIONS
 
 _STARTUP = Path(__file__).with_name("startup")  # Its `sitecustomize` reads ASYNCOBJ_PATCH.
 _WITH_VALUE = ("--transport", "--timeout", "--map-location")
-_PASSED_ON = (
-    "--local-rank",
-    "--local_rank",
-)  # torch.distributed.launch puts one before the script.
+# torch.distributed.launch puts one of these before the script.
+_PASSED_ON = ("--local-rank", "--local_rank")
 
 
 def main() -> NoReturn:
@@ -108,9 +106,8 @@ def _environment(options: dict[str, Any], pid: int | None) -> dict[str, str]:
     """In the process `pid`, a failure to import asyncobj is an error."""
     folders = [str(_STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
     if not any(finder.find_spec("asyncobj", None) for finder in sys.meta_path):
-        folders.append(
-            str(_STARTUP.parents[2])
-        )  # It runs from a source tree that is not installed.
+        # It runs from a source tree that is not installed.
+        folders.append(str(_STARTUP.parents[2]))
     settings = json.dumps({"options": options, "pid": pid})
     return {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "ASYNCOBJ_PATCH": settings}
 

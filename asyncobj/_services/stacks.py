@@ -53,9 +53,8 @@ class Stacks:
         self._port = port
         self._brief, self._full = brief, full
         self._places: dict[int, tuple[float, Place]] = {}  # With when each was learnt.
-        self._asked: dict[
-            int, object
-        ] = {}  # The ranks whose place is on its way, and by which ask.
+        # The ranks whose place is on its way, and by which ask.
+        self._asked: dict[int, object] = {}
         self._waiters: dict[Event, set[int]] = {}  # With the ranks that each still lacks.
         self._requests: dict[int, Callable[[int, str], None]] = {}
         self._request_count = 0
