@@ -24,7 +24,7 @@ from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import NOTHING, Builder, Objects
 from asyncobj._call.session import Session
 from asyncobj._codec.dump import Capture
-from asyncobj._compat import devices
+from asyncobj._compat import devices, python_private
 from asyncobj._errors import ClosedError, name_ranks
 from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
@@ -245,12 +245,12 @@ class Call(Promise):
     def _unpickle_on_worker(self) -> None:
         # Unpickling may import a module that the caller is in the middle of, and only the caller's
         # own thread can do that without waiting for it.
-        if is_importing := call_site.is_importing(self._thread):
+        if is_importing := python_private.is_importing(self._thread):
             self._leave_to_waiter()
             give_up_at = time.monotonic() + (0 if self._awaits else _IMPORT_WAIT)
             while is_importing and not self._offered and time.monotonic() < give_up_at:
                 time.sleep(0.001)
-                is_importing = call_site.is_importing(self._thread)
+                is_importing = python_private.is_importing(self._thread)
         self._unpickle(may_import=not is_importing)
 
     def _work(self) -> None:

@@ -1,10 +1,9 @@
-"""What the calling thread is doing: where in the user's code it is, and whether it is importing."""
+"""Where in the user's code the calling thread is."""
 
 import os
 import sys
 import traceback
 import warnings
-from types import FrameType
 
 import torch
 
@@ -39,12 +38,3 @@ def is_own(error: BaseException) -> bool:
     """Return whether the library's code raised this, and not a signal handler in its midst."""
     frames = traceback.walk_tb(error.__traceback__)
     return all(frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)
-
-
-def is_importing(thread_id: int) -> bool:
-    """Return whether a thread is inside an import, and so holds that module's lock."""
-    # The dict holds this very frame, so it must not be kept in a local variable: that is a cycle.
-    frame: FrameType | None = sys._current_frames().get(thread_id)
-    while frame and not frame.f_code.co_filename.startswith("<frozen importlib._bootstrap"):
-        frame = frame.f_back
-    return frame is not None

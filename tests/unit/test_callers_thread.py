@@ -183,3 +183,30 @@ def test_a_call_over_max_bytes_leaves_no_complaint_behind():
     command = [sys.executable, "-c", program]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=100)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_no_call_looks_at_other_threads_stacks(monkeypatch):
+    """A garbage collection inside `sys._current_frames` freezes some releases of Python 3.11."""
+    looks = []
+    monkeypatch.setattr(sys, "_current_frames", lambda: looks.append(None) or {})
+    for form in FORMS.values():
+        assert form(torch.ones(1)) == 1
+    assert not looks
+
+
+def test_calls_with_tensors_go_on_beside_threads_that_make_garbage():
+    program = (
+        "import asyncobj, gc, threading, torch\n"
+        "class Cycle:\n"
+        "    def __init__(self): self.me, self.local = self, threading.local()\n"
+        "def work(name):\n"
+        "    for _ in range(300):\n"
+        "        Cycle()\n"
+        "        assert asyncobj.Channel(name=name).broadcast(torch.ones(1)).wait() == 1\n"
+        "gc.set_threshold(5)\n"
+        "threads = [threading.Thread(target=work, args=(name,)) for name in 'abcd']\n"
+        "[thread.start() for thread in threads], [thread.join() for thread in threads]\n"
+    )
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=100)
+    assert (result.returncode, result.stderr) == (0, "")
