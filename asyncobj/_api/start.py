@@ -19,6 +19,7 @@ from asyncobj._call.call import Call
 from asyncobj._call.future import finished, future_of, let_dropped_receives_end
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.promise import hand_over
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.results import Builder
 from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
@@ -76,7 +77,12 @@ def start_receive(
         let_dropped_receives_end()
         return _run(calls, group, name, timeout, check, async_op, overrides, non_member_result)
 
-    return hand_over([], take, Call.give_back)
+    return hand_over([], take, _give_back)
+
+
+def _give_back(call: Call) -> None:
+    assert isinstance(call, ReceiveCall)
+    call.give_back()
 
 
 def start_service(
@@ -139,7 +145,8 @@ def _submit(
     if options.context.name:
         handle.require_host("a name", session)
     site = call_site.find(known_depth=4)
-    call = Call(session, options, name, action, builder, seconds(timeout), is_blocking, site)
+    kind = ReceiveCall if isinstance(action, Receive) else Call
+    call = kind(session, options, name, action, builder, seconds(timeout), is_blocking, site)
     calls.append(call)
     call.submit(objects)
     return call

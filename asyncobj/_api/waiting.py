@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import math
 import queue
+import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from asyncobj._call.future import Future, promise_of
 from asyncobj._call.options import Timeout, seconds
-from asyncobj._call.promise import Callback, Promise, call_on
+from asyncobj._call.promise import Promise, call_on
 from asyncobj._compat import devices, torch_private
 from asyncobj._runtime import completion
 
@@ -54,15 +55,19 @@ def _as_completed(unfinished: dict[int, F], give_up_at: float) -> Iterator[F]:
     watched = {key: (_follow(f), partial(finished.put, key)) for key, f in unfinished.items()}
     try:
         for promise, listener in watched.values():
-            listener() if promise.poll() else promise.listen(listener)
+            if promise.outcome:
+                listener()
+            else:
+                promise.listen(listener)
         while unfinished:
             left = max(0.0, give_up_at - time.monotonic())
             try:
-                key = finished.get(timeout=None if left == math.inf else left)
+                key = finished.get(timeout=min(left, threading.TIMEOUT_MAX))
             except queue.Empty:
                 text = f"{len(unfinished)} (of {total}) futures unfinished"
                 raise concurrent.futures.TimeoutError(text) from None
-            del watched[key]
+            promise, _ = watched.pop(key)
+            promise.see()
             yield unfinished.pop(key)
     finally:
         for promise, listener in watched.values():
@@ -111,20 +116,27 @@ class _Wrapped(asyncio.Future[Any]):
         self._source = source
         self._promise = _follow(source)
         self._sleeps: set[asyncio.Future[None]] = set()  # One for each task that awaits this.
-        self._is_ready = False
-        self._wake: Callback = partial(call_on, self.get_loop(), self._on_ready)
-        self._promise.begin_await(self._wake)
+        self._promise.note_await()
+        self._promise.add_waker(self._wake)
+        if self._promise.outcome:
+            self._wake()
 
     def cancel(self, msg: Any = None) -> bool:
-        if not super().cancel(msg):
+        if self.done():
             return False
-        self._promise.end_await(self._wake)
+        if self._promise.is_cancellable and not self._promise.cancel() and self._promise.outcome:
+            self._read()  # It is too late, so whoever has asked must get the result instead.
+            self._resume_tasks()
+            return False
+        super().cancel(msg)
+        self._promise.remove_waker(self._wake)
         self._resume_tasks()
         return True
 
     def __await__(self) -> Generator[Any, None, Any]:
-        if not self.done() and not self._is_ready:
-            self._sleeps.add(sleep := self.get_loop().create_future())
+        if not self.done() and not self._promise.outcome:
+            sleep = self.get_loop().create_future()
+            self._sleeps.add(sleep)
             try:
                 yield from sleep
             except asyncio.CancelledError:
@@ -137,8 +149,12 @@ class _Wrapped(asyncio.Future[Any]):
 
     __iter__ = __await__
 
+    def _wake(self) -> None:
+        """Any thread may call this."""
+        if self._promise.outcome:
+            call_on(self.get_loop(), self._on_ready)
+
     def _on_ready(self) -> None:
-        self._is_ready = True
         if self._sleeps:
             self._resume_tasks()
         else:
@@ -150,17 +166,17 @@ class _Wrapped(asyncio.Future[Any]):
                 sleep.set_result(None)
 
     def _read(self) -> None:
-        if not self.done():
-            try:
-                # Reading a future here makes this thread's stream wait for its tensors.
-                is_work = isinstance(self._source, dist.Work)
-                self.set_result(self._promise.read() if is_work else self._source.wait())
-            except StopIteration as error:  # An asyncio future refuses to hold this.
-                self.set_exception(RuntimeError(f"the future failed with {error!r}"))
-            except BaseException as error:
-                self.set_exception(error)
-            self._promise.end_await(self._wake)
-        self._wake = lambda: None  # The bound method would be a cycle that holds the result.
+        if self.done():
+            return
+        self._promise.remove_waker(self._wake)
+        try:
+            # Reading a future here makes this thread's stream wait for its tensors.
+            is_work = isinstance(self._source, dist.Work)
+            self.set_result(self._promise.read() if is_work else self._source.wait())
+        except StopIteration as error:  # An asyncio future refuses to hold this.
+            self.set_exception(RuntimeError(f"the future failed with {error!r}"))
+        except BaseException as error:
+            self.set_exception(error)
 
 
 def _follow(x: Any) -> Promise:

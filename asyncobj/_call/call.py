@@ -7,9 +7,6 @@ The transport then moves the sizes and the payloads, and ends with `deliver`.
 Small built-in data is loaded on the thread that delivers it, since that runs none of the user's
 code. A blocking collective unpickles anything else on its caller's thread, as torch's does. Other
 calls use a worker.
-
-A receive only offers its outcome while it is being awaited. Whoever first sees that accepts it. A
-cancellation before then withdraws the receive, and the message goes to the next one.
 """
 
 import threading
@@ -18,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import cast
 
+from asyncobj import _atomic
 from asyncobj._call.loading import Contents, Unpickling, load_plain
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
@@ -26,13 +24,11 @@ from asyncobj._call.session import Session
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import devices, python_private
 from asyncobj._errors import ClosedError, name_ranks
-from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
     Action,
     Contribution,
     Encoded,
     Failure,
-    Receive,
     Received,
     Request,
 )
@@ -45,20 +41,17 @@ _IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is im
 class Call(Promise):
     phase = "sizes"
     is_forfeit = False  # Whether it only tells other ranks that this one has failed.
-    is_given_back = False
     is_owed = True  # Whether other ranks count on it, so that `close` waits for it.
     is_listed = True  # Whether `Channel.pending` shows it.
-    # These four are the transport's notes. It changes the rest only through methods.
+    # These three are the transport's notes. It changes the rest only through methods.
     is_started = False  # An interrupted call submits again, and then this tells the two apart.
     is_written = False  # Whether its caller has sent its first frames.
     is_delivered_early = False  # Whether a waiter has delivered its result.
-    message: Message | None = None  # What a receive was given, in case it is withdrawn.
 
     _is_committed = False
     _is_released = False  # Whether the transport has let go of the call and of its memory.
-    _unpickling: Unpickling | None = None
     _unpickles_on_waiter = False
-    _offered: Outcome | None = None
+    _is_awaited = False
 
     def __init__(
         self,
@@ -84,8 +77,8 @@ class Call(Promise):
         self.options = options
         self.caller = caller or devices.caller()
         self.is_blocking = is_blocking
-        self.is_withdrawable = type(action) is Receive
         self._builder = builder
+        self._unpickling: _atomic.Once[Unpickling] = _atomic.Once()
         self._thread = threading.get_ident()
         if trace.is_wanted():
             self.trace = trace.Trace(name, str(self.request))
@@ -101,7 +94,7 @@ class Call(Promise):
             else:
                 contribution = self.encode(objects)
         except Exception as error:
-            if self.is_withdrawable:  # It has no objects, so a signal handler has raised this.
+            if not objects:  # There was nothing to pickle, so a signal handler has raised this.
                 raise
             # This call fails now, and the failure travels as data so that the others' calls fail.
             contribution = Failure(self.session.rank, describe(error))
@@ -132,7 +125,7 @@ class Call(Promise):
         self.ignore()
         if not self._is_committed:
             self.commit(Failure(self.session.rank, describe(error)))
-        if self._unpickling:  # It may have been left to this thread.
+        if self._unpickling.peek():  # It may have been left to this thread.
             self._end(Outcome())
 
     def status(self) -> str:
@@ -162,9 +155,10 @@ class Call(Promise):
         """
         if not is_held:
             self.release()
-        if ended := self._offered or self._decided:
-            self._end(ended)
-        elif self._unpickling:
+        decided = self.decided()
+        if decided:
+            self._end(decided)
+        elif self._unpickling.peek():
             self._start_unpickling()
         elif isinstance(received, Exception):
             self._end(Outcome(failed=Failed(received)))
@@ -172,44 +166,28 @@ class Call(Promise):
             self._load(received)
 
     def release(self) -> None:
+        # `_end` decides first and then reads this flag, so one of the two removes the call.
         self._is_released = True
-        if self._offered:
+        if self.decided():
             self.session.transport.pending.pop(self.request, None)
 
-    def poll(self) -> Outcome | None:
-        if self._offered and not self.outcome:
-            self.settle(self._offered)
-        return self.outcome
-
-    def withdraw(self, error: Exception | None = None) -> None:
-        """Unless the receive has ended, fail it and keep its message for the next one."""
-        if self.is_withdrawable:
-            withdrawn = Outcome(failed=Failed(error)) if error else self._withdrawn()
-            if self._decide(withdrawn) is withdrawn:
-                self.give_back()
+    def withdraw(self, error: Exception) -> bool:
+        """Fail a receive, and keep its message. Other ranks count on any other call."""
+        return False
 
     def closed_error(self) -> ClosedError:
         text = f"{self.request} was unfinished when its group closed; wait for it first"
         return ClosedError(text)
 
-    def give_back(self) -> None:
-        if self.is_withdrawable and not self.is_given_back and not self.is_inherited():
-            self.is_given_back = True
-            self.ignore()
-            decided = self._decide(self._withdrawn())
-            self.session.transport.withdraw(self)
-            self.deliver({})
-            self.settle(decided)
+    def note_await(self) -> None:
+        self._is_awaited = True
 
-    def take_message(self) -> Message | None:
-        """Return what a withdrawn receive was given, with whatever it has unpickled of it."""
-        message, self.message = self.message, None
-        if message and self._unpickling:
-            message.unpickled = self._unpickling
-        return message
-
-    def _is_ready(self) -> bool:
-        return self._offered is not None
+    def recover(self) -> None:
+        decided = self.decided()
+        if decided:
+            self._end(decided)
+        elif self._unpickles_on_waiter and not self._may_unpickle_on_caller():
+            workers.submit(self._unpickle_on_worker)
 
     def _load(self, received: Contents) -> None:
         self.enter("unpickle")
@@ -226,14 +204,17 @@ class Call(Promise):
                 self.trace.bytes_in = sum(map(len, contents.values()))
             return self._end(builder.build(self.request, objects))
         unpickling = Unpickling(self, contents, builder.combine, builder.into)
-        earlier = self.message and self.message.unpickled
-        if isinstance(earlier, Unpickling) and earlier.settings == unpickling.settings:
-            unpickling = earlier
-        self.__dict__.setdefault("_unpickling", unpickling)
+        self._unpickling.decide(self._choose_unpickling(unpickling))
         self._start_unpickling()
 
+    def _choose_unpickling(self, fresh: Unpickling) -> Unpickling:
+        return fresh
+
+    def _may_unpickle_on_caller(self) -> bool:
+        return self.is_blocking
+
     def _start_unpickling(self) -> None:
-        if self.is_blocking and not self.is_withdrawable:
+        if self._may_unpickle_on_caller():
             self._leave_to_waiter()
         else:
             workers.submit(self._unpickle_on_worker)
@@ -245,10 +226,11 @@ class Call(Promise):
     def _unpickle_on_worker(self) -> None:
         # Unpickling may import a module that the caller is in the middle of, and only the caller's
         # own thread can do that without waiting for it.
-        if is_importing := python_private.is_importing(self._thread):
+        is_importing = python_private.is_importing(self._thread)
+        if is_importing:
             self._leave_to_waiter()
-            give_up_at = time.monotonic() + (0 if self._awaits else _IMPORT_WAIT)
-            while is_importing and not self._offered and time.monotonic() < give_up_at:
+            give_up_at = time.monotonic() + (0 if self._is_awaited else _IMPORT_WAIT)
+            while is_importing and not self.decided() and time.monotonic() < give_up_at:
                 time.sleep(0.001)
                 is_importing = python_private.is_importing(self._thread)
         self._unpickle(may_import=not is_importing)
@@ -256,18 +238,12 @@ class Call(Promise):
     def _work(self) -> None:
         if self.trace:
             self.trace.draw()
-        if self._unpickles_on_waiter and not self._offered:
+        if self._unpickles_on_waiter:
             self._unpickle(may_import=True)
 
-    def _recover(self) -> None:
-        if self._offered:
-            self._end(self._offered)
-        elif self._unpickles_on_waiter and not self.is_blocking:
-            workers.submit(self._unpickle_on_worker)
-        super()._recover()
-
     def _unpickle(self, may_import: bool) -> None:
-        if not (unpickling := self._unpickling):
+        unpickling = self._unpickling.peek()
+        if not unpickling or self.decided():
             return
         unpickling.run(may_import)
         if unpickling.outcome:
@@ -278,8 +254,9 @@ class Call(Promise):
     def _build(self, unpickling: Unpickling) -> None:
         assert unpickling.outcome
         objects, failed, readiness, _ = unpickling.outcome
-        if self._offered:
-            self._end(self._offered)
+        decided = self.decided()
+        if decided:
+            self._end(decided)
         elif failed:
             self._end(Outcome(failed=Failed(failed.take())))
         else:
@@ -287,27 +264,22 @@ class Call(Promise):
             self._end(built._replace(readiness=readiness))
 
     def _end(self, outcome: Outcome) -> None:
-        offered = self.__dict__.setdefault("_offered", outcome)
-        if self._unpickling and not self.is_withdrawable:
-            self._unpickling, self._builder = None, NOTHING  # A receive may be given back.
+        self._decision.decide(outcome)
+        # The call leaves `pending` before its readers wake, so that none of them finds it there.
         if self._is_released:
             self.session.transport.pending.pop(self.request, None)
-        if self.is_withdrawable and self._awaits:
-            self._wake()
-        else:
-            self.settle(offered)
+        if self._unpickling:
+            self._forget_unpickling()
+        self.settle(outcome)
+
+    def _forget_unpickling(self) -> None:
+        """Free the payloads. A thread that comes late and starts anew finds the call decided."""
+        self._unpickling.clear()
+        self._builder = NOTHING
 
     def _spin(self, give_up_at: float) -> Iterator[None]:
         for received in self.session.transport.look_ahead(self, give_up_at):
             if received is None:
                 yield
             else:
-                self._waiter = threading.get_ident()
                 self.deliver(received)
-                self.poll()
-                self._stop_waiting()
-
-    def _withdrawn(self) -> Outcome:
-        failed = Failed(ClosedError(f"{self.request} was withdrawn: its await was cancelled"))
-        failed.mark_read()
-        return Outcome(failed=failed)

@@ -1,6 +1,9 @@
 """The reading end of a call: a torch future that can time out, be interrupted and be awaited."""
 
+import asyncio
+import dataclasses
 import math
+import sys
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,10 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from asyncobj import _atomic
 from asyncobj._call.options import Timeout, seconds
-from asyncobj._call.promise import Outcome, Promise, hand_over
+from asyncobj._call.promise import Outcome, Promise, call_on
 from asyncobj._compat import devices as accelerators
 from asyncobj._compat import torch_private
+from asyncobj._errors import WithdrawnError
 from asyncobj._runtime import completion, workers
 from asyncobj._runtime.failures import Failed, detach
 from asyncobj._runtime.process import logger
@@ -52,9 +57,7 @@ class Future(torch.futures.Future[T]):
             >>> Future().done()
             False
         """
-        if is_done := self._promise.poll() is not None:
-            self._promise.readers.add(None)
-        return is_done
+        return self._promise.see() is not None
 
     def wait(self, timeout: Timeout = None) -> T:
         """Block until the call has ended. Ctrl-C interrupts the wait and harms nothing.
@@ -73,10 +76,54 @@ class Future(torch.futures.Future[T]):
             >>> Channel().broadcast(7).wait(timeout=10)
             7
         """
-        # Only a first read needs a token, by which an interrupted wait takes it back.
-        reader = None if self._promise.readers else object()
-        give_back = partial(self._give_back_if_dropped, reader)
-        return hand_over([self._promise], partial(self._wait, timeout, reader), give_back)
+        return self._wait(timeout, None)
+
+    def result(self, timeout: Timeout = None) -> T:
+        """Do as `wait` does. This is its name in `concurrent.futures` and asyncio.
+
+        Args:
+            timeout: as for `wait`.
+
+        Example:
+            >>> Channel().broadcast(7).result()
+            7
+        """
+        return self.wait(timeout)
+
+    @torch_private.eager
+    def exception(self, timeout: Timeout = None) -> BaseException | None:
+        """Block until the call has ended, and give its error in place of raising it.
+
+        Args:
+            timeout: as for `wait`.
+
+        Returns:
+            Whatever the call failed with, or `None` if it has a result.
+
+        Raises:
+            TimeoutError: `timeout` has passed.
+
+        Example:
+            >>> Channel().broadcast(7).exception() is None
+            True
+        """
+        self._wait_until_done(timeout)
+        # `asyncio.gather` asks this as soon as a message has come, and may be cancelled later. So
+        # only an error counts as seen.
+        outcome = self._promise.peek()
+        if outcome and outcome.failed:
+            outcome = self._promise.see()
+        return outcome.failed.take() if outcome and outcome.failed else None
+
+    def cancelled(self) -> bool:
+        """Say whether a cancellation has ended the call, as it can a receive. asyncio asks this.
+
+        Example:
+            >>> Channel().barrier().cancelled()
+            False
+        """
+        outcome = self._promise.peek()
+        return bool(outcome and outcome.failed and self._is_cancellation(outcome.failed))
 
     def value(self) -> T:
         """Read a future that is done.
@@ -94,9 +141,7 @@ class Future(torch.futures.Future[T]):
         """
         if not self.done():
             raise RuntimeError(f"value() needs a future that is done, not {self!r}; use wait()")
-        if self._promise.trace:
-            self._promise.trace.stop_drawing()
-        return self._promise.read()  # type: ignore[return-value]
+        return self._read(None)
 
     def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
         """Chain a function after this future. It runs as `add_done_callback` describes.
@@ -123,13 +168,14 @@ class Future(torch.futures.Future[T]):
             chained.settle(outcome)
             chained.publish()
 
-        self.add_done_callback(run)
+        self._add_worker_callback(run)
         return future
 
     def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Call a function once this future is done: on a worker thread, or now if it is done.
 
-        It runs on the device and stream that are current here, and it may block or wait.
+        It runs on the device and stream that are current here, and it may block or wait. The
+        callbacks of asyncio's own functions, such as `asyncio.wait`, run on their loop.
 
         Args:
             callback: takes this future. An exception that it raises is logged.
@@ -140,21 +186,31 @@ class Future(torch.futures.Future[T]):
             >>> future.add_done_callback(lambda done: print(done.value()))
             1
         """
-        caller, promise = accelerators.caller(), self._promise
-
-        def run() -> None:
-            try:
-                with caller.on_stream():
-                    if promise.outcome and promise.outcome.readiness:
-                        promise.outcome.readiness.order_reader()
-                    callback(self)
-            except Exception:
-                logger.exception("a callback of %r raised", self)
-
-        if promise.poll():
-            run()
+        loop = self._loop_for_callbacks(sys._getframe(1).f_globals.get("__package__"))
+        if loop:
+            self._promise.listen(_LoopCallback(callback, self, loop))
         else:
-            promise.listen(partial(workers.submit, run, is_callback=True))
+            self._add_worker_callback(callback)
+
+    def remove_done_callback(self, callback: Callable[["Future[T]"], object]) -> int:
+        """Take back a callback that has yet to be started. asyncio calls this.
+
+        Args:
+            callback: what was given to `add_done_callback`.
+
+        Returns:
+            How many times it had been added.
+
+        Example:
+            >>> future = Future()
+            >>> future.add_done_callback(print)
+            >>> future.remove_done_callback(print)
+            1
+        """
+        count = 0
+        while self._promise.unlisten(_Callback(callback)):
+            count += 1
+        return count
 
     def set_result(self, result: T) -> None:
         """Complete a future that you made yourself.
@@ -196,10 +252,10 @@ class Future(torch.futures.Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         yield from self._promise.wait_async()
-        return self.value()
+        return self._read(None)
 
     def __repr__(self) -> str:
-        outcome = self._promise.outcome
+        outcome = self._promise.peek()
         if outcome is None:
             return f"<asyncobj.Future {self._promise.status()}>"
         if outcome.failed:
@@ -209,49 +265,179 @@ class Future(torch.futures.Future[T]):
     def _attach(self, promise: Promise) -> None:
         torch_private.NativeFuture.__init__(self, [])
         self._promise = promise
+        self._completion: _atomic.Once[Iterator[object]] = _atomic.Once()
         promise.publisher = self._publish
-        promise.publish()
+        if promise.outcome:
+            promise.publish()
 
     @torch_private.eager
-    def _wait(self, timeout: Timeout, reader: object, offered: list[Promise]) -> T:
-        limit = seconds(timeout)
-        if not self._promise.wait(math.inf if limit is None else limit):
-            offered.clear()
-            raise TimeoutError(f"still waiting after {limit:g} s: {self!r}")
+    def _wait(self, timeout: Timeout, reader: object) -> T:
+        self._wait_until_done(timeout)
         return self._promise.read(reader)  # type: ignore[return-value]
 
-    def _give_back_if_dropped(self, reader: object, promise: Promise) -> None:
-        """After Ctrl-C the user may read this future again, or else drop it and receive anew."""
-        if promise.is_withdrawable and reader:
-            promise.readers.discard(reader)
-            _interrupted.add(promise)
-            weakref.finalize(self, _give_back_unless_read, promise).atexit = False
-            if promise.publisher:  # From now on the promise must not keep this future alive.
-                promise.publisher = partial(_publish_if_alive, weakref.ref(self))
+    def _wait_until_done(self, timeout: Timeout) -> None:
+        limit = seconds(timeout)
+        if not self._promise.wait(math.inf if limit is None else limit):
+            raise TimeoutError(f"still waiting after {limit:g} s: {self!r}")
+
+    def _read(self, reader: object) -> T:
+        if self._promise.trace:
+            self._promise.trace.stop_drawing()
+        return self._promise.read(reader)  # type: ignore[return-value]
+
+    def _is_cancellation(self, failed: Failed) -> bool:
+        return False
+
+    def _loop_for_callbacks(self, package: object) -> asyncio.AbstractEventLoop | None:
+        """asyncio's callbacks touch its futures, which only the loop's own thread may do."""
+        return asyncio.get_running_loop() if package == "asyncio" else None
+
+    def _add_worker_callback(self, callback: Callable[["Future[T]"], object]) -> None:
+        listener = _WorkerCallback(callback, self, accelerators.caller())
+        if self._promise.outcome:
+            listener.run()
+        else:
+            self._promise.listen(listener)
 
     def _complete(self, outcome: Outcome) -> None:
-        self._promise.publisher = None  # This thread publishes, as it does in torch.
         is_first = self._promise.settle(outcome)
-        assert self._promise.outcome
-        self._publish(self._promise.outcome)
+        self._promise.publish()  # Torch's side is done when this returns, as it is in torch.
         if not is_first:
             raise RuntimeError("a future can be completed only once")
 
     def _publish(self, outcome: Outcome) -> None:
         value, failed, readiness, _ = outcome
-        needs_hook = failed or readiness or self._promise.is_withdrawable
-        on_read = partial(_read_for_torch, self._promise) if needs_hook else None
-        steps = torch_private.completion_steps(self, value, on_read)
-        steps = self.__dict__.setdefault("_completion_steps", steps)
+        on_read = None
+        if failed or readiness or self._promise.is_cancellable:
+            on_read = partial(_read_for_torch, self._promise)
+        # Torch's side may be completed only once, so all threads that come here share the steps.
+        steps = self._completion.decide(torch_private.completion_steps(self, value, on_read))
         # DDP reads a hook's tensors from C++, where no stream can be told to wait for them.
         if readiness and readiness.events and _is_tensors(value):
-            completion.when(readiness.has_run, lambda _: _run(steps))
+            completion.when(readiness.has_run, lambda _: _atomic.run(steps))
         else:
-            _run(steps)
+            _atomic.run(steps)
+
+
+class CancellableFuture(Future[T]):
+    """The future of a call that a cancellation ends, such as a receive.
+
+    asyncio wraps any other awaitable in a task. If that task is cancelled before it has run, as by
+    `wait_for(..., 0)`, the call never hears of it. So this is a future in asyncio's sense too,
+    whose `cancel` is called directly.
+    """
+
+    _loop: asyncio.AbstractEventLoop | None = None  # The loop that has taken it as a future.
+
+    def wait(self, timeout: Timeout = None) -> T:
+        reader = object()
+        try:
+            return self._wait(timeout, reader)
+        except BaseException as error:
+            self._after_interruption(error, reader)
+            raise
+
+    def __await__(self) -> Generator[Any, None, T]:
+        reader = object()
+        try:
+            yield from self._promise.wait_async()
+            return self._read(reader)
+        except BaseException as error:
+            if not self._promise.cancel():
+                self._after_interruption(error, reader)
+            raise
+
+    def cancel(self, msg: object = None) -> bool:
+        """End the call, unless the program has seen it done. Return whether this did."""
+        try:
+            return self._promise.cancel()
+        except BaseException:
+            self._promise.recover()
+            raise
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    # asyncio asks every future for these three.
+
+    _cancel_message = None
+
+    def _make_cancelled_error(self) -> asyncio.CancelledError:
+        return asyncio.CancelledError()
+
+    @property
+    def _asyncio_future_blocking(self) -> bool | None:
+        """None makes asyncio wrap it in a task, as it must when no loop is running yet."""
+        self._loop = _running_loop()
+        return False if self._loop else None
+
+    def _is_cancellation(self, failed: Failed) -> bool:
+        return isinstance(failed.copy, WithdrawnError)
+
+    def _loop_for_callbacks(self, package: object) -> asyncio.AbstractEventLoop | None:
+        # `ensure_future` returns this very object, and its caller expects asyncio's callbacks.
+        if self._loop and self._loop is _running_loop():
+            return self._loop
+        return super()._loop_for_callbacks(package)
+
+    def _after_interruption(self, error: BaseException, reader: object) -> None:
+        """After Ctrl-C or an expired wait, the program may read again, or drop this future."""
+        promise = self._promise
+        if promise.has_failed_with(error):
+            return
+        promise.forget_reader(reader)
+        if promise in _interrupted:
+            return
+        _interrupted.add(promise)
+        weakref.finalize(self, _on_dropped, promise).atexit = False
+        if promise.publisher:  # From now on the promise must not keep this future alive.
+            promise.publisher = partial(_publish_if_alive, weakref.ref(self))
+
+
+@dataclasses.dataclass(eq=False)
+class _Callback:
+    """A listener that equals every other with the same function, so that it can be removed."""
+
+    function: Callable[[Any], object]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Callback) and other.function == self.function
+
+    def __call__(self) -> None:
+        pass
+
+
+@dataclasses.dataclass(eq=False)
+class _LoopCallback(_Callback):
+    future: Future[Any]
+    loop: asyncio.AbstractEventLoop
+
+    def __call__(self) -> None:
+        call_on(self.loop, partial(self.function, self.future))
+
+
+@dataclasses.dataclass(eq=False)
+class _WorkerCallback(_Callback):
+    future: Future[Any]
+    caller: accelerators.Caller
+
+    def __call__(self) -> None:
+        workers.submit(self.run, is_callback=True)
+
+    def run(self) -> None:
+        outcome = promise_of(self.future).see()
+        try:
+            with self.caller.on_stream():
+                if outcome and outcome.readiness:
+                    outcome.readiness.order_reader()
+                self.function(self.future)
+        except Exception:
+            logger.exception("a callback of %r raised", self.future)
 
 
 def future_of(promise: Promise) -> Future[Any]:
-    future: Future[Any] = Future.__new__(Future)
+    kind = CancellableFuture if promise.is_cancellable else Future
+    future: Future[Any] = kind.__new__(kind)
     future._attach(promise)
     return future
 
@@ -268,34 +454,38 @@ def finished(value: T) -> Future[T]:
 
 def let_dropped_receives_end() -> None:
     """A future that the program has dropped must give its message back before the next receive."""
-    for promise in _interrupted.copy() if _interrupted else ():
+    if not _interrupted:
+        return
+    for promise in _interrupted.copy():
         give_up_at = time.monotonic() + 1  # Publishing runs callbacks, which may block.
         while promise.is_being_published and time.monotonic() < give_up_at:
             time.sleep(0.0001)
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def _read_for_torch(promise: Promise, value: object) -> None:
-    assert promise.outcome
-    promise.readers.add(None)
-    if failed := promise.outcome.failed:
-        failed.raise_copy()
+    outcome = promise.see()
+    assert outcome
+    if outcome.failed:
+        outcome.failed.raise_copy()
     promise.read()
 
 
-def _give_back_unless_read(promise: Promise) -> None:
-    if not promise.readers:
-        promise.give_back()
+def _on_dropped(promise: Promise) -> None:
+    promise.give_back_unless_read()
     _interrupted.discard(promise)
 
 
 def _publish_if_alive(future: "weakref.ref[Future[Any]]", outcome: Outcome) -> None:
-    if alive := future():
+    alive = future()
+    if alive:
         alive._publish(outcome)
-
-
-def _run(steps: Iterator[object]) -> None:
-    for _ in steps:
-        pass
 
 
 def _is_tensors(value: object) -> bool:

@@ -67,17 +67,19 @@ class Unpickling(Promise):
         """Load, unless another thread does. `may_import` says whether to wait for import locks."""
         runner = object()
         try:
-            if self._running.setdefault("runner", runner) is runner and not self._decided:
+            if self._running.setdefault("runner", runner) is runner and not self.decided():
                 self.settle(self._load(may_import))
         except BaseException as error:
-            if workers.is_main_thread() and (self._decided or isinstance(error, KeyboardInterrupt)):
-                self._recover()
+            if workers.is_main_thread() and (
+                self.decided() or isinstance(error, KeyboardInterrupt)
+            ):
+                self.recover()
                 raise  # This has interrupted a waiter, and is not the outcome.
             self.fail(detach(error))
         finally:
             if self._running.get("runner") is runner:
                 self._running.clear()
-        if self._decided:
+        if self.decided():
             contents, self._contents, self._into = self._contents, {}, None
             for content in contents.values():
                 if type(content) is not bytes and isinstance(content, placing.Borrowed):

@@ -1,8 +1,9 @@
 """The writing end of a future: an outcome that is set once and never changes.
 
-Any thread may set it, and that runs none of the user's code. There is no lock, so a signal handler
-or Ctrl-C may come at any line. One `dict.setdefault` decides the outcome, and every step after it
-may be repeated, by any thread, with no harm.
+Who may touch what: any thread may call any method, and so may a signal handler that has stopped
+another call of one. There is no lock. One `Once` decides the outcome, and every step after that may
+be repeated by any thread. So a thread that is stopped or interrupted halfway leaves nothing that
+another `settle` cannot finish.
 """
 
 import asyncio
@@ -12,9 +13,10 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from asyncobj import _atomic
 from asyncobj._compat.devices import Readiness
 from asyncobj._runtime import io_thread, process, workers
 from asyncobj._runtime.failures import Failed
@@ -29,28 +31,25 @@ class Outcome(NamedTuple):
     value: object = None
     failed: Failed | None = None
     readiness: Readiness | None = None  # What a reader's accelerator stream must wait for.
-    # Iterating this fills the user's list. It does so in C, so only once and never in part.
-    fill: Iterable[object] = ()
+    fill: Iterator[object] | None = None  # The single step that fills the user's list.
 
 
 class Promise:
+    # This is set once the decided outcome is ready to be read.
     outcome: Outcome | None = None
     trace: Trace | None = None
-    # This completes the C++ future, whose callbacks are anyone's. A waiter or a worker calls it.
+    # This completes torch's side of the future, which runs callbacks that may be anyone's.
     publisher: Callable[[Outcome], None] | None = None
-    is_being_published = False  # While it is, a worker keeps the future alive.
-    is_withdrawable = False
-    _decided: Outcome | None = None
-    _waiter: int | None = None  # A thread that is inside `wait`, and will publish.
+    is_being_published = False  # While this is true, a worker keeps the future alive.
+    is_cancellable = False
 
     def __init__(self, origin: object = None) -> None:
         """If there is an `origin`, a failure that nobody reads is logged under that name."""
         self._origin = origin
         self._pid = process.pid
-        self.readers: set[object] = set()  # It is empty until the program has had the outcome.
-        self._listeners: list[Callback] = []
-        self._sleepers: list[queue.SimpleQueue[None]] = []  # One for each thread in `wait`.
-        self._awaits: list[Callback] = []  # One for each await in progress, to wake it.
+        self._decision: _atomic.Once[Outcome] = _atomic.Once()
+        self._listeners: list[Callback] = []  # Each is called once.
+        self._wakers: list[Callback] = []  # One for each sleeping thread or task.
 
     def status(self) -> str:
         return "pending"
@@ -59,22 +58,30 @@ class Promise:
         """Return whether this is a forked child's copy of its parent's promise."""
         return self._pid != process.pid
 
+    # Writing
+
+    def decided(self) -> Outcome | None:
+        """Return the outcome as soon as it is certain, which is a few steps before it is set."""
+        return self._decision.peek()
+
     def settle(self, outcome: Outcome) -> bool:
         """Set the outcome, unless there is one. Return whether this did."""
-        decided = self._decide(outcome)
-        for _ in decided.fill:
-            pass
+        decided = self._decision.decide(outcome)
+        if decided.fill:
+            self._fill_list(decided)
         if decided.failed and self._origin:
             decided.failed.log_if_never_read(self._origin)
         if self.trace:
             self.trace.end(decided.failed.copy if decided.failed else None)
         self.outcome = decided
-        self._wake()
-        # A waiter that did not settle this itself may be held up by a signal handler.
-        if self.publisher and self._waiter != threading.get_ident():
-            workers.submit(self._publish_on_worker)
+        # Whoever adds a waker, a listener or a publisher looks at `outcome` afterwards. So either
+        # that thread sees the line above, or this one sees what it has added.
+        if self._wakers:
+            self._wake()
         if self._listeners:
             self._notify()
+        if self.publisher:
+            self._publish_soon()
         return decided is outcome
 
     def succeed(self, value: object = None) -> bool:
@@ -84,9 +91,26 @@ class Promise:
         return self.settle(Outcome(failed=Failed(error)))
 
     def publish(self) -> None:
-        if self.outcome and (publisher := self.publisher):
+        """Complete torch's side of the future on this thread, if there is an outcome."""
+        publisher = self.publisher
+        if self.outcome and publisher:
             publisher(self.outcome)
-            self.publisher = None
+            self.publisher = None  # It refers to the future, which may now be freed.
+
+    def recover(self) -> None:
+        """Finish whatever an exception, such as Ctrl-C, has cut short on this thread."""
+        decided = self.decided()
+        if decided:
+            self.settle(decided)
+
+    def ignore(self) -> None:
+        """Nobody will read this promise, so keep its failure out of the log."""
+        self._origin = None
+        decided = self.decided()
+        if decided and decided.failed:
+            decided.failed.mark_read()
+
+    # Reading
 
     def listen(self, listener: Callback) -> None:
         """Call `listener` once done. It must be quick, and run none of the user's code."""
@@ -94,39 +118,55 @@ class Promise:
         if self.outcome:
             self._notify()
 
-    def unlisten(self, listener: Callback) -> None:
-        _discard(self._listeners, listener)
+    def unlisten(self, listener: Callback) -> bool:
+        """Return whether the listener was still to be called."""
+        return _discard(self._listeners, listener)
 
-    def ignore(self) -> None:
-        """Nobody will read this promise, so keep its failure out of the log."""
-        self._origin = None
-        if self._decided and self._decided.failed:
-            self._decided.failed.mark_read()
+    def peek(self) -> Outcome | None:
+        """Return what `see` would, without letting it count as seen by the program."""
+        return self.outcome
 
-    def poll(self) -> Outcome | None:
-        """Return the outcome, on behalf of a reader."""
+    def see(self, reader: object = None) -> Outcome | None:
+        """Return the outcome to the program. `reader` lets a receive take that back."""
         return self.outcome
 
     def read(self, reader: object = None) -> object:
         """Return the value or raise the error of a promise that is done."""
-        assert self.outcome
-        value, failed, readiness, _ = self.outcome
-        self.readers.add(reader)
-        if failed:
-            raise failed.take()
-        if readiness:
-            readiness.order_reader()
-        return value
+        outcome = self.see(reader)
+        assert outcome
+        if outcome.failed:
+            raise outcome.failed.take()
+        if outcome.readiness:
+            outcome.readiness.order_reader()
+        return outcome.value
+
+    def has_failed_with(self, error: BaseException) -> bool:
+        """Tell the error that `read` raises from one that has interrupted the reader."""
+        outcome = self.peek()
+        return bool(outcome and outcome.failed and type(outcome.failed.copy) is type(error))
+
+    def cancel(self) -> bool:
+        """An await has been cancelled. Return whether that ends the call.
+
+        Most calls go on, since other ranks count on them.
+        """
+        return False
+
+    def forget_reader(self, reader: object) -> None:
+        """A read has been interrupted, so the program has had nothing from it."""
+
+    def give_back_unless_read(self) -> None:
+        """The program has dropped the future after a wait that did not end."""
+
+    # Waiting
 
     def wait(self, limit: float = math.inf) -> bool:
         """Block until there is an outcome or `limit` has passed. Return whether there is one."""
         try:
-            self._waiter = threading.get_ident()
-            if not self.poll():
+            if not self.outcome:
                 self._block(time.monotonic() + limit)
-            self._stop_waiting()
         except BaseException:
-            self._recover()
+            self.recover()
             raise
         finally:
             if self.trace:
@@ -134,60 +174,37 @@ class Promise:
         return self.outcome is not None
 
     def wait_async(self, limit: float = math.inf) -> Generator[Any, None, bool]:
-        """Do as `wait` does, in a task. If that ends with no outcome, the promise is withdrawn."""
-        if self.poll():
+        """Do as `wait` does, in a task."""
+        self.note_await()
+        if self.outcome:
             return True
         self._refuse_if_inherited()
-        loop, give_up_at = asyncio.get_running_loop(), time.monotonic() + limit
-        sleep: asyncio.Future[None] | None = None
-
-        def end_sleep() -> None:
-            if sleep and not sleep.done():
-                sleep.set_result(None)
-
-        def wake() -> None:
-            if sleep:
-                call_on(loop, end_sleep)
-
-        timer = loop.call_later(limit, end_sleep) if limit < math.inf else None
+        give_up_at = time.monotonic() + limit
         try:
-            self.begin_await(wake)
             yield  # Other tasks get a turn even if the first look finds the result.
             yield from self._spin(give_up_at)
-            sleep = loop.create_future()
-            if not self.poll() and time.monotonic() < give_up_at:
-                yield from sleep
-            return self.poll() is not None
+            if not self.outcome:
+                yield from self._sleep_async(give_up_at)
         except BaseException:
-            self._recover()
+            self.recover()
             raise
-        finally:
-            self.end_await(wake)
-            if timer:
-                timer.cancel()
-
-    def begin_await(self, wake: Callback) -> None:
-        """Call `wake`, on any thread and perhaps twice, once `poll` has something to return."""
-        self._awaits.append(wake)
-        if self._is_ready():
-            wake()
-
-    def end_await(self, wake: Callback) -> None:
-        if self.outcome is None:
-            self.withdraw()
-        _discard(self._awaits, wake)
-
-    def withdraw(self) -> None:
-        """An await has been cancelled. Most promises go on, since other ranks count on them."""
-
-    def give_back(self) -> None:
-        """The program has not had the outcome and never will, so another call is to have it."""
-
-    def _is_ready(self) -> bool:
         return self.outcome is not None
 
-    def _decide(self, outcome: Outcome) -> Outcome:
-        return self.__dict__.setdefault("_decided", outcome)  # type: ignore[no-any-return]
+    def note_await(self) -> None:
+        """A task is about to look for the outcome, and may then be cancelled at any time."""
+
+    def add_waker(self, wake: Callback) -> None:
+        """Call `wake` after each change, on any thread. It must be safe to call it needlessly."""
+        self._wakers.append(wake)
+
+    def remove_waker(self, wake: Callback) -> None:
+        _discard(self._wakers, wake)
+
+    # A subclass may replace these three.
+
+    def _fill_list(self, decided: Outcome) -> None:
+        assert decided.fill
+        _atomic.run(decided.fill)
 
     def _spin(self, give_up_at: float) -> Iterator[None]:
         """Look for the outcome for a short while, yielding after each look that finds none."""
@@ -214,17 +231,71 @@ class Promise:
             raise RuntimeError("the interpreter is shutting down, so this call can no longer end")
         if io_thread.is_io_thread():
             raise RuntimeError("a finalizer that runs on asyncobj's own thread cannot wait for it")
-        self._waiter = threading.get_ident()
+        # Unlike a lock or an Event, this queue may be used by a signal handler that has stopped it.
         wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def wake() -> None:
+            wakeups.put(None)
+
         try:
-            self._sleepers.append(wakeups)
+            self.add_waker(wake)
             self._work()
-            while not self.poll() and (left := give_up_at - time.monotonic()) > 0:
+            while not self.outcome:
+                left = give_up_at - time.monotonic()
+                if left <= 0:
+                    break
                 with contextlib.suppress(queue.Empty):
                     wakeups.get(timeout=min(left, threading.TIMEOUT_MAX))
                 self._work()
         finally:
-            _discard(self._sleepers, wakeups)
+            self.remove_waker(wake)
+
+    def _sleep_async(self, give_up_at: float) -> Generator[Any, None, None]:
+        loop = asyncio.get_running_loop()
+        sleep: asyncio.Future[None] = loop.create_future()
+
+        def end_sleep() -> None:
+            if not sleep.done():
+                sleep.set_result(None)
+
+        def wake() -> None:
+            if self.outcome:
+                call_on(loop, end_sleep)
+
+        timer = None
+        try:
+            if give_up_at < math.inf:
+                timer = loop.call_later(give_up_at - time.monotonic(), end_sleep)
+            self.add_waker(wake)
+            if not self.outcome:
+                yield from sleep
+        finally:
+            self.remove_waker(wake)
+            if timer:
+                timer.cancel()
+
+    def _wake(self) -> None:
+        for wake in self._wakers.copy():
+            wake()
+
+    def _notify(self) -> None:
+        # Ctrl-C, which comes only on the main thread, would lose a listener that it had begun.
+        if workers.is_main_thread():
+            workers.submit(self._notify)
+            return
+        while self._listeners:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:  # Another thread has taken the last one.
+                return
+            listener()
+
+    def _publish_soon(self) -> None:
+        # Torch's callbacks may block, which must not hold up the work of a library thread.
+        if io_thread.is_io_thread() or workers.is_worker():
+            workers.submit(self._publish_on_worker)
+        else:
+            self.publish()
 
     def _publish_on_worker(self) -> None:
         self.is_being_published = True
@@ -232,33 +303,6 @@ class Promise:
             self.publish()
         finally:
             self.is_being_published = False
-
-    def _stop_waiting(self) -> None:
-        self._waiter = None
-        self.publish()
-
-    def _recover(self) -> None:
-        """A wait has been interrupted, perhaps in the middle of settling or publishing."""
-        if self._decided:
-            self.settle(self._decided)
-        self._stop_waiting()
-
-    def _wake(self) -> None:
-        for wakeups in self._sleepers.copy():
-            wakeups.put(None)
-        for wake in self._awaits.copy() if self._awaits and self._is_ready() else ():
-            wake()
-
-    def _notify(self) -> None:
-        # Ctrl-C, which comes only on the main thread, would lose a listener that it had begun.
-        if workers.is_main_thread():
-            return workers.submit(self._notify)
-        while self._listeners:
-            try:
-                listener = self._listeners.pop(0)
-            except IndexError:  # Another thread has taken the last one.
-                return
-            listener()
 
 
 def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callable[[P], None]) -> T:
@@ -272,8 +316,7 @@ def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callabl
         return take(offered)
     except BaseException as error:
         for entry in offered:
-            failed = entry.outcome.failed if isinstance(entry, Promise) and entry.outcome else None
-            if not (failed and type(failed.copy) is type(error)):
+            if not (isinstance(entry, Promise) and entry.has_failed_with(error)):
                 give_back(entry)
         raise
 
@@ -283,6 +326,9 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
         loop.call_soon_threadsafe(callback)
 
 
-def _discard(items: list[T], item: T) -> None:
-    with contextlib.suppress(ValueError):
+def _discard(items: list[T], item: T) -> bool:
+    try:
         items.remove(item)
+    except ValueError:
+        return False
+    return True

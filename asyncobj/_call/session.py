@@ -109,6 +109,6 @@ class Session:
             call.is_owed = False
             call.withdraw(error)
             call.deliver(error, is_held=True)
-            if not call.is_withdrawable and call.request in self.transport.pending:
+            if not call.is_cancellable and call.request in self.transport.pending:
                 self.transport.withdraw(call)
         return bool(error)

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-_bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_bootstrap: Any = importlib._bootstrap
 
 
 def is_importing(thread_id: int) -> bool:

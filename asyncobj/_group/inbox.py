@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from asyncobj._call.call import Call
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._errors import DeadlineError
 from asyncobj._group.messages import Fetch
 from asyncobj._protocol import agreement
@@ -30,14 +30,14 @@ class Inbox:
         self._serving = threading.Lock()
         self._matcher = Matcher(lambda _, __: None, self._deliver)
         self._numbers = itertools.count()
-        self._waiting: dict[Request, Call] = {}
+        self._waiting: dict[Request, ReceiveCall] = {}
         self._deadlines: list[tuple[float, int, Request]] = []  # This is a heap.
 
-    def post(self, call: Call, fetch: Callable[[Message], None] | None) -> None:
+    def post(self, call: ReceiveCall, fetch: Callable[[Message], None] | None) -> None:
         """Post a receive. With `fetch` it has a deadline, and calls that if it finds no message."""
         self._put(partial(self._post, call, fetch))
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: ReceiveCall) -> None:
         self._put(partial(self._withdraw, call))
 
     def expect(self, src: int) -> Message:
@@ -65,7 +65,7 @@ class Inbox:
             self._deadlines.clear()
             self._serving.release()
 
-    def _post(self, call: Call, fetch: Callable[[Message], None] | None) -> None:
+    def _post(self, call: ReceiveCall, fetch: Callable[[Message], None] | None) -> None:
         request = call.request
         self._waiting[request] = call
         if fetch:
@@ -89,7 +89,7 @@ class Inbox:
         call.message = message
         call.deliver(agreement.received(request, message))
 
-    def _withdraw(self, call: Call) -> None:
+    def _withdraw(self, call: ReceiveCall) -> None:
         self._waiting.pop(call.request, None)
         self._matcher.withdraw(call.request)
         if message := call.take_message():

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from asyncobj._call.call import Call
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.session import Transport
 from asyncobj._codec import flat
 from asyncobj._codec.dump import Capture
@@ -88,6 +89,7 @@ class _GroupTransport(Transport):
         return packed
 
     def withdraw(self, call: Call) -> None:
+        assert isinstance(call, ReceiveCall)
         self._backlog.inbox.withdraw(call)
 
     def waiting_for(self, request: Request) -> set[int]:
@@ -133,7 +135,7 @@ class _GlooTransport(_GroupTransport):
             case Send(peer):
                 job = partial(self._send, call, comm, peer, contribution)
                 self._queue(self._backlog.sends[peer], call, job)
-            case Receive():
+            case Receive() if isinstance(call, ReceiveCall):
                 self._backlog.inbox.post(call, partial(self._start_fetch, call, comm))
 
     def _launch_sizes(
@@ -212,6 +214,7 @@ class _WaitingTransport(_GroupTransport):
         self._has_accelerator = has_accelerator
         self._launching: set[Call] = set()  # A call that stays here was interrupted.
         self._interrupted: str | None = None
+        self._withdrawn: weakref.WeakSet[Call] = weakref.WeakSet()
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         if call.is_started:
@@ -242,7 +245,8 @@ class _WaitingTransport(_GroupTransport):
     def withdraw(self, call: Call) -> None:
         if call.is_started and call in self._launching:
             self._interrupted = str(call.request)
-        elif call.is_started:
+        elif call.is_started and call not in self._withdrawn:
+            self._withdrawn.add(call)  # Withdrawing may be repeated, and frees only one fetch.
             self._backlog.spare_fetches[source_of(call.request)].add(call)
         super().withdraw(call)
 
@@ -268,10 +272,10 @@ class _WaitingTransport(_GroupTransport):
                 buffers = [packed.buffer for packed in objects_of(contribution).values()]
                 device = buffers[0].device if buffers else comm.device
                 completion.after(works, device, lambda error: call.deliver(error or {}), keep)
-            case Receive():
+            case Receive() if isinstance(call, ReceiveCall):
                 self._receive(call, comm)
 
-    def _receive(self, call: Call, comm: Comm) -> None:
+    def _receive(self, call: ReceiveCall, comm: Comm) -> None:
         src, inbox = source_of(call.request), self._backlog.inbox
         if spares := self._backlog.spare_fetches[src]:
             spares.pop()  # A withdrawn receive has already asked for the next message.

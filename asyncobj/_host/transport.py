@@ -12,6 +12,7 @@ from functools import partial
 import torch.distributed as dist
 
 from asyncobj._call.call import Call
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
@@ -174,7 +175,7 @@ class HostTransport(Transport):
         for call in list(self.pending.values()):
             failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
             call.withdraw(failure)
-            call.deliver(failure, is_held=not (call.is_started or call.is_withdrawable))
+            call.deliver(failure, is_held=not (call.is_started or call.is_cancellable))
 
     def _do_work(self) -> None:
         try:
@@ -224,7 +225,7 @@ class HostTransport(Transport):
         if not self.is_usable():
             return call.deliver(ClosedError(f"{request} was made after its group had closed"))
         call.is_started = True
-        if call.is_delivered_early and not call.is_withdrawable:
+        if call.is_delivered_early and not call.is_cancellable:
             return self.engine.count_finished(request, contribution)
         self._calls[request] = call
         for encoded in () if isinstance(contribution, Failure) else contribution.values():
@@ -241,7 +242,8 @@ class HostTransport(Transport):
         if self.is_usable():
             self._read_logs()  # A waiter may have seen its message there, or a later one.
             self._apply()
-            self.engine.withdraw(call.request, call.take_message())
+            message = call.take_message() if isinstance(call, ReceiveCall) else None
+            self.engine.withdraw(call.request, message)
             self.apply_soon()
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
@@ -276,7 +278,7 @@ class HostTransport(Transport):
                 self._backlog[effect.peer].append(effect)
                 self._connect(effect.peer)
             case effects.Finish() | effects.Release() if call := self._calls.get(effect.request):
-                if isinstance(effect, effects.Finish):
+                if isinstance(effect, effects.Finish) and isinstance(call, ReceiveCall):
                     call.message = effect.message
                 self._endings.append(effect)
             case effects.Connect():

@@ -16,7 +16,7 @@ from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Into
 from asyncobj._compat import devices
 from asyncobj._compat.torch_private import eager
-from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError
+from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError, WithdrawnError
 from asyncobj._protocol.deadlines import FETCH_TIMEOUT
 from asyncobj._protocol.requests import Encoded
 from asyncobj._runtime import call_site, workers
@@ -77,6 +77,8 @@ class Ends:
 class _Get(Promise):
     """Its deadline, a cancellation and its value may come together, and the first one counts."""
 
+    is_cancellable = True
+
     def __init__(self, owner: object, ends: Ends, newer_than: int, into: object) -> None:
         self._name = "get at {}:{}".format(*call_site.find())
         super().__init__(self._name)
@@ -96,10 +98,12 @@ class _Get(Promise):
             self._timer = self._ends.port.call_later(timeout, partial(self._expire, timeout))
         self._ends.reader.add(self)
 
-    def withdraw(self) -> None:
-        if self._claim():
-            self.ignore()
-            self.fail(ClosedError(f"{self._name} was withdrawn: its await was cancelled"))
+    def cancel(self) -> bool:
+        if not self._claim():
+            return False
+        self.ignore()
+        self.fail(WithdrawnError(f"{self._name} was withdrawn: its await was cancelled"))
+        return True
 
     def take(self, version: int, value: Arrived) -> None:
         if isinstance(value, Exception):

@@ -123,7 +123,7 @@ class Reader:
             if self._channel.error():
                 self._open = frozenset()
                 if self._receive:
-                    self._receive.withdraw()
+                    self._receive.cancel()
             self._changes.announce()
 
     def _append(self, outcome: Outcome) -> None:

@@ -6,10 +6,11 @@ from typing import cast
 
 from asyncobj._call.call import Call
 from asyncobj._call.promise import Promise
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.results import NOTHING, Builder
 from asyncobj._errors import DeadlineError, with_more
 from asyncobj._protocol.effects import Lateness
-from asyncobj._protocol.requests import Action, Collective, Contribution
+from asyncobj._protocol.requests import Action, Collective, Contribution, Receive
 from asyncobj._runtime.failures import clone
 
 
@@ -35,7 +36,8 @@ class Subchannel:
         """Return a call that has yet to be submitted."""
         self.refuse_if_inherited()
         site, caller = self.opening.request.site, self.opening.caller
-        return Call(
+        kind = ReceiveCall if isinstance(action, Receive) else Call
+        return kind(
             self.session, self._options, name, action, builder, timeout, False, site, caller
         )
 

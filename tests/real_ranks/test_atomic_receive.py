@@ -93,7 +93,11 @@ async def test_2000_messages_under_seeded_cancellations(rank, size, transport):
 async def test_a_receive_that_has_been_seen_done_stays_done(rank, size):
     channel = Channel()
     future = channel.recv(0)
-    task = asyncio.ensure_future(future)
+
+    async def receive():
+        return await future
+
+    task = asyncio.ensure_future(receive())
     await asyncio.sleep(0)
     channel.send("first", 0), channel.send("second", 0)
     eventually(future.done)
@@ -162,3 +166,75 @@ def test_a_message_that_is_being_unpickled_at_close_comes_once(rank, size):
         numbers.append(channel.recv(1).wait().number)
     post("received")
     assert numbers == [0, 1]
+
+
+@both_transports
+@on_ranks(2)
+async def test_a_message_that_has_come_survives_a_timeout_of_zero(rank, size, transport):
+    channel = Channel(transport=transport, timeout=20)
+    if rank == 1:
+        return await asyncio.gather(*[channel.send(text, 0) for text in ("first", "second")])
+    future = channel.recv(1)
+    eventually(lambda: not channel.pending())
+    asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)  # As `timeout(0)` does.
+    assert await asyncobj.aio.wrap(future) == "first"
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.sleep(1)
+    assert await channel.recv(1) == "second"
+
+
+@both_transports
+@on_ranks(2)
+async def test_a_receive_that_is_cancelled_before_its_await_takes_nothing(rank, size, transport):
+    channel = Channel(transport=transport, timeout=20)
+    if rank == 1:
+        until("cancelled")
+        return await asyncio.gather(*[channel.send(text, 0) for text in ("first", "second")])
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(future := channel.recv(1), 0)
+    post("cancelled")
+    assert future.cancelled() and isinstance(future.exception(), ClosedError)
+    assert [await channel.recv(1), await channel.recv(1)] == ["first", "second"]
+
+
+@pytest.mark.parametrize("return_exceptions", [False, True])
+@on_ranks(1)
+async def test_a_cancelled_gather_keeps_the_messages_that_had_come(rank, size, return_exceptions):
+    channel = Channel(timeout=20)
+    receives = [channel.recv(0, tag) for tag in (0, 1)]
+    both = asyncio.gather(*receives, return_exceptions=return_exceptions)
+    await channel.send("early", 0)
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(both, 0.05)
+    assert await channel.recv(0) == "early"
+
+
+@on_ranks(1)
+async def test_ensure_future_gives_a_receive_that_behaves_as_asyncios_futures_do(rank, size):
+    channel, threads = Channel(timeout=20), []
+    task = asyncio.ensure_future(channel.recv(0))
+    task.add_done_callback(lambda _: threads.append(threading.current_thread()))
+    assert task.cancel() and not task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    while not threads:
+        await asyncio.sleep(0.001)
+    assert threads == [threading.current_thread()]
+
+
+@on_ranks(1)
+def test_a_loop_that_is_not_running_yet_takes_a_receive(rank, size):
+    channel = Channel(timeout=20)
+    channel.send("hello", 0)
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        assert loop.run_until_complete(channel.recv(0)) == "hello"
+
+
+@on_ranks(1)
+def test_a_receive_that_is_dropped_after_an_expired_wait_takes_nothing(rank, size):
+    channel = Channel(timeout=20)
+    for _ in range(3):
+        with contextlib.suppress(TimeoutError):
+            channel.recv(0).wait(0.001)
+    channel.send("first", 0), channel.send("second", 0)
+    assert [channel.recv(0).wait() for _ in range(2)] == ["first", "second"]

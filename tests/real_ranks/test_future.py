@@ -105,3 +105,16 @@ async def test_wrap_takes_any_future_or_work(rank, size):
     assert (await asyncio.wait([wrap(interrupted)], timeout=10))[0]
     with pytest.raises(TypeError, match="async_op"):
         wrap(None)
+
+
+@on_ranks(2)
+async def test_asyncio_wait_takes_futures_as_they_are(rank, size):
+    channel = Channel()
+    if rank == 1:
+        until("waiting")
+        return await channel.all_gather(rank), await channel.send("hello", 0)
+    futures = [channel.all_gather(rank), channel.recv(1)]
+    assert await asyncio.wait(futures, timeout=0.01) == (set(), set(futures))
+    asyncio.get_running_loop().call_soon(post, "waiting")
+    done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_EXCEPTION)
+    assert done == set(futures) and [future.result() for future in futures] == [[0, 1], "hello"]

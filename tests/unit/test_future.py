@@ -1,6 +1,7 @@
 """Future, in a group of one."""
 
 import asyncio
+import datetime
 import gc
 import os
 import signal
@@ -30,7 +31,7 @@ def test_ctrl_c_interrupts_a_wait():
     future = Future()
 
     def interrupt():
-        eventually(lambda: future._promise._sleepers)
+        eventually(lambda: future._promise._wakers)
         os.kill(os.getpid(), signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -120,5 +121,29 @@ def test_await_works_in_any_loop_again_and_again_and_holds_no_thread():
         return await future, await future
 
     assert all(task.cancelled() for task in asyncio.run(abandon_many()))
-    assert not future.done() and not future._promise._awaits
+    assert not future.done() and not future._promise._wakers
     assert asyncio.run(complete()) == (7, 7)
+
+
+def test_result_and_exception_are_as_in_concurrent_futures():
+    future = Future()
+    for read in (future.result, future.exception):
+        with pytest.raises(TimeoutError):
+            read(timeout=0)
+    future.set_exception(KeyError("k"))
+    assert isinstance(future.exception(), KeyError)
+    with pytest.raises(KeyError):
+        future.result()
+
+
+@pytest.mark.parametrize("timeout", [datetime.timedelta.max, 1e300])
+def test_the_longest_timeouts_do_not_overflow(timeout):
+    future = Future()
+    threading.Timer(0.05, future.set_result, [1]).start()
+    assert list(asyncobj.as_completed([future], timeout)) == [future]
+    channel = Channel(timeout=timeout)
+    threading.Timer(0.1, channel.send, [2, 0]).start()
+    assert channel.recv(0).wait(timeout) == 2
+    assert list(channel.imap(str, [1])) == [(0, "1")]
+    assert 0 in channel.stacks(timeout=timeout).wait()
+    asyncobj.close(timeout=timeout)

@@ -10,8 +10,8 @@ import torch
 from asyncobj import Channel, ClosedError
 from asyncobj._api.handle import handle_for
 from asyncobj._call import results
-from asyncobj._call.call import Call
 from asyncobj._call.future import future_of
+from asyncobj._call.receive import ReceiveCall
 from asyncobj._protocol.requests import Receive
 from tests.support.interrupts import AtLine
 from tests.support.ranks import eventually
@@ -23,23 +23,19 @@ class AwaitedReceive:
         transport = SimpleNamespace(pending={}, withdraw=self.returns.append)
         options = handle_for(Channel()).options
         session = SimpleNamespace(transport=transport)
-        self.call = Call(session, options, "recv", Receive(0), results.ONE, timeout=60)
+        self.call = ReceiveCall(session, options, "recv", Receive(0), results.ONE, timeout=60)
         self.future = future_of(self.call)
-        self.call.listen(lambda: self.callbacks.append(self.call.outcome))
-        self.call.begin_await(self.wake)
-
-    def wake(self):
-        pass
+        self.call.listen(lambda: self.callbacks.append(None))
 
     def arrive(self):
         self.call.deliver({0: pickle.dumps("message")})
 
     def cancel(self):
-        self.call.end_await(self.wake)
+        self.future.cancel()
 
     def look(self):
         if self.future.done():
-            self.seen.append(self.call.outcome)
+            self.seen.append(self.call.peek())
 
 
 @pytest.mark.parametrize(
@@ -59,9 +55,9 @@ def test_a_message_is_either_delivered_or_given_back(order, overlap):
             return
         for step in (*steps[overlap + 2 :], receive.look):
             step()
-        outcome = receive.call.outcome
+        outcome = receive.call.peek()
         eventually(lambda receive=receive: receive.callbacks)
-        assert all(seen is outcome for seen in receive.seen) and receive.callbacks == [outcome]
+        assert all(seen is outcome for seen in receive.seen) and len(receive.callbacks) == 1
         if receive.returns:
             with pytest.raises(ClosedError):
                 torch.futures.wait_all([receive.future])
