@@ -46,10 +46,10 @@ class AtLine:
         return self._on_line
 
 
-def each_line(rank, action, after_try=False):
+def each_line(rank, action, after_try=False, every=1):
     """Yield a number and an AtLine for each line in turn. Every rank loops, and rank 0 acts."""
     misses = 0
-    for number in itertools.count():
+    for number in itertools.count(step=every):
         at_line = AtLine(number if rank == 0 else -1, action, after_try)
         yield number, at_line
         was_reached = torch.tensor(int(at_line.where is not None))
