@@ -1,100 +1,146 @@
-"""What each ReduceOp makes of one leaf from each rank: numbers, tensors or arrays, in any mix."""
+"""SUM, PRODUCT and AVG of one leaf from each rank. They accumulate wide, and round once."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-Leaves = Callable[[list[Any]], object]
+from asyncobj._api.leaves import TYPES_WITH_DTYPE, Kind, Leaves, Mix, Torch, as_python, mix_of
+
+Operator = Callable[[Any, Any], Any]
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
-def _total(leaves: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, leaves)
+def sum_of_numbers(numbers: Leaves) -> Any:
+    # The built-in `sum` rounds differently from Python 3.12 on, and all ranks must get one result.
+    total = functools.reduce(operator.add, numbers)
+    return int(total) if type(total) is bool else total
 
 
-def _sum(leaves: list[Any]) -> object:
-    # Torch and NumPy add two booleans by `or`. Multiplying by 1 makes integers of them.
-    return _total([leaf * 1 if _is_boolean(leaf) else leaf for leaf in leaves])
+def sum_of_leaves(leaves: Leaves) -> Any:
+    mix = mix_of(leaves)
+    if mix is None:
+        return functools.reduce(operator.add, _as_objects(leaves))
+    dtype = mix.library.int64 if mix.kind is Kind.BOOLEAN else mix.dtype
+    return _accumulate(operator.add, leaves, mix, dtype)
 
 
-def _is_boolean(leaf: Any) -> bool:
-    dtype = getattr(leaf, "dtype", type(leaf))
-    return dtype is torch.bool if isinstance(leaf, torch.Tensor) else bool(dtype == bool)  # noqa: E721
+def product_of_numbers(numbers: Leaves) -> Any:
+    return functools.reduce(operator.mul, numbers)
 
 
-def _average(leaves: list[Any]) -> object:
-    if tensors := [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]:
-        return _average_tensors(leaves, tensors)
-    arrays = [leaf for leaf in leaves if isinstance(leaf, (np.ndarray, np.generic))]
-    if arrays and all(array.dtype.kind in "biufc" for array in arrays):
-        return _average_arrays(leaves)
-    if not arrays and all(leaf == leaves[0] for leaf in leaves):
-        return quotient if (quotient := leaves[0] / 1) == leaves[0] else leaves[0]
-    total = _total(leaves)
-    has_overflowed = isinstance(total, float) and abs(total) == math.inf
-    return (
-        _total([leaf / len(leaves) for leaf in leaves]) if has_overflowed else total / len(leaves)
-    )
+def product_of_leaves(leaves: Leaves) -> Any:
+    mix = mix_of(leaves)
+    if mix is None:
+        return product_of_numbers(_as_objects(leaves))
+    return _accumulate(operator.mul, leaves, mix, mix.dtype)
 
 
-def _average_tensors(leaves: list[Any], tensors: list[torch.Tensor]) -> torch.Tensor:
-    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
-    is_complex = dtype.is_complex or any(isinstance(leaf, complex) for leaf in leaves)
-    wide_type, device = torch.complex128 if is_complex else torch.float64, tensors[0].device
-    widen = functools.partial(torch.as_tensor, dtype=wide_type, device=device)
-    mean: torch.Tensor = _total(map(widen, leaves)) / len(leaves)
-    if (is_complex or dtype in (torch.int64, torch.float64)) and mean.layout is torch.strided:
-        mean = _corrected(torch, mean, leaves, widen)
-    if dtype.is_complex or (dtype.is_floating_point and not is_complex):
-        return mean.to(dtype)
-    # Dividing integers gives float32, which cannot hold the larger ones.
-    is_small = not is_complex and not (mean.to_dense().abs() > _EXACT_IN_FLOAT32).any()
-    return mean.to(torch.get_default_dtype()) if is_small else mean
+def mean_of_numbers(numbers: Leaves) -> Any:
+    first, count = numbers[0], len(numbers)
+    if numbers.count(first) == count:
+        # Adding and dividing could round. So could making a float of a large integer.
+        quotient = first / 1
+        return quotient if quotient == first else first
+    total = functools.reduce(operator.add, numbers)
+    if isinstance(total, float) and math.isinf(total):
+        return sum_of_numbers([number / count for number in numbers])
+    return total / count
 
 
-def _average_arrays(leaves: list[Any]) -> object:
-    dtype = np.result_type(*leaves, 1.0)
-    widen = functools.partial(np.asanyarray, dtype=(wide_type := np.result_type(dtype, np.float64)))
+def mean_of_leaves(leaves: Leaves) -> Any:
+    mix = mix_of(leaves)
+    if mix is not None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return _mean(leaves, mix)
+    objects = _as_objects(leaves)
+    if any(isinstance(leaf, TYPES_WITH_DTYPE) for leaf in objects):
+        return functools.reduce(operator.add, objects) / len(objects)
+    return mean_of_numbers(objects)
+
+
+def _as_objects(leaves: Leaves) -> Leaves:
+    """Prepare leaves for their own operators, so that no two of them meet in a narrow dtype."""
+    if any(isinstance(leaf, np.ndarray) and leaf.dtype == object for leaf in leaves):
+        return [leaf.astype(object) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    return [as_python(leaf) for leaf in leaves]
+
+
+def _fold(operation: Operator, leaves: Leaves, mix: Mix, dtype: Any) -> Any:
+    """Combine the leaves in `dtype`. They are converted one at a time, to spare memory."""
+    return functools.reduce(operation, (mix.library.convert(leaf, dtype) for leaf in leaves))
+
+
+def _accumulate(operation: Operator, leaves: Leaves, mix: Mix, dtype: Any) -> Any:
     with np.errstate(over="ignore", invalid="ignore"):
-        mean = _total(map(widen, leaves)) / len(leaves)
-        if dtype == wide_type or dtype.kind == "c":
-            mean = _corrected(np.ma if np.ma.isMaskedArray(mean) else np, mean, leaves, widen)
-    return mean.astype(dtype)[()]
+        if mix.kind <= Kind.INTEGER:
+            return _accumulate_integers(operation, leaves, mix, dtype)
+        return mix.library.result(_fold(operation, leaves, mix, mix.wide_dtype), dtype)
 
 
-def _corrected(library: Any, mean: Any, leaves: list[Any], widen: Callable[[Any], Any]) -> Any:
+def _accumulate_integers(operation: Operator, leaves: Leaves, mix: Mix, dtype: Any) -> Any:
+    """Return the exact result in `dtype` if it fits there, or else in int64.
+
+    Neither library reports an overflow, so the result is computed twice. In int64 it is exact but
+    for a multiple of 2**64. In float64 it is near enough to show whether that multiple is 0.
+    """
+    library = mix.library
+    to_wrap = [leaf for leaf in leaves if isinstance(leaf, TYPES_WITH_DTYPE)]
+    to_estimate = to_wrap.copy()
+    integers = [leaf for leaf in leaves if not isinstance(leaf, TYPES_WITH_DTYPE)]
+    if integers:
+        # Python's integers may be of any size, so they are combined exactly and then cut down.
+        exact = functools.reduce(operation, integers)
+        to_wrap.append((exact + 2**63) % 2**64 - 2**63)
+        to_estimate.append(float(max(-(2**128), min(exact, 2**128))))
+    wrapped = _fold(operation, to_wrap, mix, library.int64)
+    estimate = _fold(operation, to_estimate, mix, library.float64)
+
+    for candidate_dtype in (dtype, library.int64):
+        candidate = library.result(wrapped, candidate_dtype)
+        lost_bits = library.convert(candidate, library.int64) - wrapped
+        if library.exceeds(library.convert(lost_bits, library.float64), 0):
+            continue
+        # An estimate that went to infinity and then met a factor of 0 is NaN, which passes.
+        error = library.convert(candidate, library.float64) - estimate
+        if not library.exceeds(error, 2.0**62):
+            return candidate
+    raise OverflowError("the result does not fit in int64. Pass floats, or Python's own integers.")
+
+
+def _mean(leaves: Leaves, mix: Mix) -> Any:
+    library = mix.library
+    are_integers = mix.kind <= Kind.INTEGER
+    wide_dtype = library.float64 if are_integers else mix.wide_dtype
+    mean = _fold(operator.add, leaves, mix, wide_dtype) / len(leaves)
+
+    has_spare_bits = mix.dtype.itemsize < 8 and mix.kind is not Kind.COMPLEX
+    is_sparse = isinstance(mean, torch.Tensor) and mean.layout is not torch.strided
+    if not has_spare_bits and not is_sparse:
+        mean = _corrected_mean(mean, leaves, mix, wide_dtype)
+
+    if not are_integers:
+        return library.result(mean, mix.dtype)
+    # Dividing integer tensors gives float32, which cannot hold the larger means.
+    if isinstance(library, Torch) and not library.exceeds(mean, _EXACT_IN_FLOAT32):
+        return library.result(mean, torch.get_default_dtype())
+    return library.result(mean, wide_dtype)
+
+
+def _corrected_mean(mean: Any, leaves: Leaves, mix: Mix, wide_dtype: Any) -> Any:
     """A sum of 64-bit values can overflow or round, and a complex infinity divides badly."""
-    first = widen(leaves[0])
-    divided_first = _total(widen(leaf) / len(leaves) for leaf in leaves)
-    are_equal = functools.reduce(operator.and_, (widen(leaf) == first for leaf in leaves))
-    return library.where(
-        are_equal, first, library.where(abs(mean) == math.inf, divided_first, mean)
-    )
-
-
-def _extreme(name: str, is_better: Callable[[Any, Any], bool]) -> Leaves:
-    def pick(first: Any, second: Any) -> object:
-        if tensors := [leaf for leaf in (first, second) if isinstance(leaf, torch.Tensor)]:
-            pair = (torch.as_tensor(leaf, device=tensors[0].device) for leaf in (first, second))
-            return getattr(torch, name)(*pair)
-        if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
-            return getattr(np, name)(first, second)
-        # A NaN wins, as it does in a tensor.
-        return second if is_better(second, first) or second != second else first
-
-    return functools.partial(functools.reduce, pick)
-
-
-BY_NAME: dict[str, Leaves] = {
-    "SUM": _sum,
-    "AVG": _average,
-    "PRODUCT": functools.partial(functools.reduce, operator.mul),
-    "MIN": _extreme("minimum", operator.lt),
-    "MAX": _extreme("maximum", operator.gt),
-}
+    library = mix.library
+    first = library.convert(leaves[0], wide_dtype)
+    are_equal = first == first
+    sum_of_quotients = first / len(leaves)
+    for leaf in leaves[1:]:
+        wide = library.convert(leaf, wide_dtype)
+        are_equal = are_equal & (wide == first)
+        sum_of_quotients = sum_of_quotients + wide / len(leaves)
+    mean = library.where(abs(mean) == math.inf, sum_of_quotients, mean)
+    return library.where(are_equal, first, mean)

@@ -82,6 +82,36 @@ def test_leaves_of_different_kinds_combine(rank, size):
         assert math.isnan(channel.all_reduce([0.0, math.nan, 1.0][rank], op).wait())
 
 
+@both_transports
+@pytest.mark.parametrize("op", [(), ("SUM",)], ids=["default", "SUM"])
+@on_ranks(4)
+def test_narrow_leaves_add_up_wide(rank, size, transport, op):
+    channel, op = Channel(transport=transport), [getattr(ReduceOp, name) for name in op]
+    scanned = channel.scan(np.uint8(200), *op).wait()
+    assert (scanned, scanned.dtype) == (200 * (rank + 1), np.int64 if rank else np.uint8)
+    total = channel.all_reduce(torch.tensor([2**30, 1], dtype=torch.int32), *op).wait()
+    assert (total.tolist(), total.dtype) == ([2**32, 4], torch.int64)
+    assert channel.all_reduce(np.True_, *op).wait() == 4
+    for holder in range(size):
+        mine = torch.tensor(256 if rank == holder else 1, dtype=torch.bfloat16)
+        total = channel.all_reduce(mine, *op).wait()
+        assert (total.item(), total.dtype) == (260, torch.bfloat16)
+
+
+@on_ranks(3)
+def test_a_result_past_int64_is_an_error_that_names_the_place(rank, size):
+    channel = Channel()
+    with pytest.raises(OverflowError, match=r"obj\['tokens'\].*int64"):
+        channel.all_reduce({"tokens": torch.tensor(2**62)}, ReduceOp.SUM).wait()
+    assert channel.all_reduce(np.int8(100), ReduceOp.PRODUCT).wait() == 10**6
+
+
+@on_ranks(3)
+def test_an_extreme_is_not_rounded(rank, size):
+    mine = torch.tensor(16777217) if rank == 1 else -math.inf
+    assert Channel().all_reduce(mine, ReduceOp.MAX).wait().item() == 16777217
+
+
 @on_ranks(3)
 def test_the_average_of_narrow_leaves_does_not_overflow(rank, size):
     mine = [
@@ -103,6 +133,8 @@ def test_the_average_of_narrow_leaves_does_not_overflow(rank, size):
         ({"val": {"hits": [1, 2], "f1": 0}}, "also has the key obj['val']['f1']"),
         ({"val": {"hits": [1]}}, "obj['val']['hits'] is a list of length 1, not"),
         ({"val": {"hits": [1, torch.ones(3)]}}, "obj['val']['hits'][1] is of shape (3,), not"),
+        ({"val": {"f1": [1, 2]}}, "lacks the key obj['val']['hits']"),
+        ({"val": {"hits": (1, 2)}}, "obj['val']['hits'] is a tuple of length 2, not"),
         ({"val": None}, "obj['val'] is a NoneType, not a dict"),
     ],
 )
