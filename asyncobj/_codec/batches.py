@@ -13,6 +13,15 @@ from asyncobj._codec import memory
 
 _torch: Any = torch  # Its stubs know only the forms of these functions that return nothing.
 
+# Cutting a batch takes a kernel for its dtype, which torch lacks for some, such as uint4. A tensor
+# of a dtype that is not named here goes on its own, as bytes.
+_DTYPES = frozenset(
+    {torch.bool, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.uint8, torch.uint16, torch.uint32, torch.uint64}
+    | {torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16}
+    | {torch.float32, torch.float64, torch.complex64, torch.complex128}
+)
+
 
 class Batch(NamedTuple):
     dtype: torch.dtype
@@ -72,7 +81,7 @@ class Batcher:
         return reduced
 
     def _place(self, tensor: torch.Tensor) -> tuple[Batch, object, int, int, int] | tuple[()]:
-        if tensor.is_quantized or not 0 < tensor.nbytes < self._max_bytes:
+        if tensor.dtype not in _DTYPES or not 0 < tensor.nbytes < self._max_bytes:
             return ()
         shape, step = tuple(tensor.shape), 1
         for length, stride in zip(shape[::-1], tensor.stride()[::-1], strict=True):

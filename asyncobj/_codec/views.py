@@ -7,6 +7,7 @@ import torch
 from asyncobj._compat import torch_private
 
 _UNPACKED = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Stored(NamedTuple):
@@ -34,7 +35,9 @@ def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has had its storage freed")
     if span <= nbytes:
         return tensor, span
-    return tensor.detach().clone(), nbytes
+    # Torch cannot copy some dtypes, such as uint4, so the bits are copied as integers.
+    bits = tensor.detach().view(_BY_ITEMSIZE.get(tensor.itemsize, tensor.dtype))
+    return bits.clone().view(tensor.dtype), nbytes
 
 
 def trim(rebuild: Any, args: tuple[Any, ...], place: Any) -> tuple[Any, tuple[Any, ...]]:
