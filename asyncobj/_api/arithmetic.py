@@ -90,7 +90,7 @@ def _accumulate_integers(operation: Operator, leaves: Leaves, mix: Mix, dtype: A
     for a multiple of 2**64. In float64 it is near enough to show whether that multiple is 0.
     """
     library = mix.library
-    to_wrap = [leaf for leaf in leaves if isinstance(leaf, TYPES_WITH_DTYPE)]
+    to_wrap: list[Any] = [leaf for leaf in leaves if isinstance(leaf, TYPES_WITH_DTYPE)]
     to_estimate = to_wrap.copy()
     integers = [leaf for leaf in leaves if not isinstance(leaf, TYPES_WITH_DTYPE)]
     if integers:

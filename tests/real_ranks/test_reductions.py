@@ -13,7 +13,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from asyncobj import Channel, MismatchError
-from tests.support.ranks import on_ranks
+from tests.support.ranks import NCCL, SIM, on_ranks, use_device
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
 Pair = collections.namedtuple("Pair", "hits total")
@@ -104,6 +104,18 @@ def test_a_result_past_int64_is_an_error_that_names_the_place(rank, size):
     with pytest.raises(OverflowError, match=r"obj\['tokens'\].*int64"):
         channel.all_reduce({"tokens": torch.tensor(2**62)}, ReduceOp.SUM).wait()
     assert channel.all_reduce(np.int8(100), ReduceOp.PRODUCT).wait() == 10**6
+
+
+@pytest.mark.parametrize("backend", [NCCL, SIM])
+@on_ranks(2)
+def test_a_result_stays_on_the_accelerator(rank, size, backend):
+    device = use_device(backend)
+    mine = [torch.tensor(200, dtype=dtype).to(device) for dtype in (torch.uint8, torch.bfloat16)]
+    mine.append(torch.tensor(16777217).to(device) if rank else -1)
+    for op, expected in [("SUM", [400, 400, 16777216]), ("MAX", [200, 200, 16777217])]:
+        result = Channel().all_reduce(mine, getattr(ReduceOp, op)).wait()
+        assert [leaf.item() for leaf in result] == expected
+        assert all(leaf.device == device for leaf in result)
 
 
 @on_ranks(3)
