@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from asyncobj._api.leaves import Kind, Leaves, Torch, as_python, kind_of, mix_of
+from asyncobj._api.leaves import (
+    COMMON_TORCH_DTYPES,
+    Kind,
+    Leaves,
+    Torch,
+    as_python,
+    kind_of,
+    mix_of,
+)
 
 _EXACT_IN_FLOAT64 = 2**53
-
-# Torch has `minimum` and `maximum` for no others.
-_TORCH_COMPARES = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-)
 
 
 class Extreme(NamedTuple):
@@ -43,7 +45,7 @@ class Extreme(NamedTuple):
             return leaves[numbers.index(self.of_numbers(numbers))]
         if len(tensors) == len(leaves):
             dtype, library = tensors[0].dtype, Torch(tensors)
-            if dtype in _TORCH_COMPARES and all(tensor.dtype is dtype for tensor in tensors):
+            if dtype in COMMON_TORCH_DTYPES and all(tensor.dtype is dtype for tensor in tensors):
                 on_one_device = (library.convert(tensor, dtype) for tensor in tensors)
                 return functools.reduce(self.of_tensors, on_one_device)
         if len(arrays) == len(leaves):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from asyncobj._api import checks
 from asyncobj._api.handle import ChannelBase, Handle, handle_for
+from asyncobj._api.item_checksum import checksum_of
 from asyncobj._api.start import Checked, new_context, start_service
 from asyncobj._call import results
 from asyncobj._call.call import Call
@@ -35,7 +36,7 @@ def share(channel: ChannelBase, items: Sequence[T], timeout: Timeout) -> Share[T
     def run(job: Job) -> Share[T]:
         return Share(_by_position(items), job)
 
-    return _start(channel, operations.SHARE, timeout, check, run)
+    return _start(channel, operations.SHARE, timeout, check, run, items)
 
 
 def map_items(
@@ -58,7 +59,7 @@ def map_items(
     def run(job: Job) -> Future[Any]:
         return run_map(fn, _by_position(items), progress, job)
 
-    return _start(channel, operations.MAP, timeout, check, run)
+    return _start(channel, operations.MAP, timeout, check, run, items)
 
 
 def imap(
@@ -95,6 +96,7 @@ def _start(
     timeout: Timeout,
     check: Callable[[Handle, Session], Terms],
     run: Callable[[Job], T],
+    common_items: object = None,
     has_function: bool = True,
 ) -> T:
     checked: list[Terms] = []
@@ -106,7 +108,7 @@ def _start(
         action = Collective(operation, terms.root, opens=context, length=terms.length)
         if operation is operations.IMAP:
             return action, {EVERYONE: has_function}, results.LIST
-        return action, {}, results.NOTHING
+        return action._replace(checksum=checksum_of(common_items)), {}, results.NOTHING
 
     def job_of(opening: Call) -> Job:
         if not jobs:

@@ -16,6 +16,12 @@ Leaves = Sequence[Any]  # There is one from each rank, in rank order.
 NUMPY_TYPES = (np.ndarray, np.generic)
 TYPES_WITH_DTYPE = (torch.Tensor, *NUMPY_TYPES)
 
+# Torch can read and order the values of these dtypes. It lacks kernels for most others.
+COMMON_TORCH_DTYPES = frozenset(
+    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+    | {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+)
+
 
 class Kind(enum.IntEnum):
     """A kind of number. The kind of a mix is the greatest in it."""

@@ -1,6 +1,7 @@
 """The rules on mismatch, failure, size and loss, with their errors. Both transports use these."""
 
 import enum
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from asyncobj._errors import MismatchError, PeerLostError, RemoteError, name_ran
 from asyncobj._protocol.matching import Message
 from asyncobj._protocol.requests import (
     ANY_SIGNATURE,
-    REDUCE_OPS,
+    OPEN_TERM_BITS,
     Collective,
     Content,
     Failure,
@@ -35,7 +36,7 @@ class Loss(NamedTuple):
 
 def signatures_agree(signatures: Iterable[int]) -> bool:
     """Signatures that agree can be merged by a bitwise or."""
-    parts = [divmod(signature, 2 ** len(REDUCE_OPS)) for signature in set(signatures)]
+    parts = [divmod(signature, 1 << OPEN_TERM_BITS) for signature in set(signatures)]
     return all(len({*column, ANY_SIGNATURE}) <= 2 for column in zip(*parts, strict=True))
 
 
@@ -53,10 +54,16 @@ def mismatch_error(request: Request, calls: Mapping[int, str]) -> MismatchError:
     largest, *others = sorted(sides.values(), key=len, reverse=True)
     is_tie = not others or len(others[0]) == len(largest)
     lines = [f"  {name_ranks(at)}: {terms} at {at[min(at)]}\n" for terms, at in sides.items()]
+    advice = "Make the same calls in the same order on every rank."
+    checksums = set(re.findall(r"checksum=\w+", " ".join(sides)))
+    if len(checksums) > 1:
+        advice = (
+            "The ranks' items differ, or are in different orders. Sort them, or use imap, for "
+            "which only the root has items."
+        )
     return MismatchError(
-        f"{request}: the ranks made different calls in the same turn:\n{''.join(lines)}"
-        "Make the same calls in the same order on every rank. This channel refuses collectives "
-        "until every rank has called asyncobj.close().",
+        f"{request}: the ranks made different calls in the same turn:\n{''.join(lines)}{advice} "
+        "This channel refuses collectives until every rank has called asyncobj.close().",
         ranks=calls.keys() if is_tie else calls.keys() - largest.keys(),
     )
 

@@ -10,7 +10,10 @@ from asyncobj._protocol.operations import FORFEIT, Operation
 
 EVERYONE = -1  # The destination of an object that goes to every rank.
 ANY_SIGNATURE = 0  # A forfeit's signature.
-REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")  # Each has one low bit of a signature.
+REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
+# A signature's low bits hold the one term that a rank may leave open: a reduction's op, or the
+# checksum of a job's items. They are 0 if it does, which agrees with anything.
+OPEN_TERM_BITS = 28
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
 MAX_INLINE = 257 * 1024  # This admits 256 KiB of data with its pickle.
@@ -44,6 +47,7 @@ class Collective(NamedTuple):
     keeps_own: bool = True  # Whether this rank wants a copy of what it sends to everyone.
     opens: Context | None = None
     length: int | None = None  # The number of items to share out, on which ranks must agree.
+    checksum: int | None = None  # Of those items. It is None if they cannot be compared.
     op: str = ""  # One of REDUCE_OPS. A function has no name, and agrees with any.
     borrows: bool = False  # Whether it reads a local sender's payload where that is, with no copy.
 
@@ -139,6 +143,8 @@ def describe_terms(action: Collective, weights_only: bool) -> str:
     terms = [f"root={action.root}"] if action.operation.has_root or action.root else []
     if action.length is not None:
         terms.append(f"{action.length} items")
+    if action.checksum is not None:
+        terms.append(f"checksum={_open_term(action):07x}")
     if action.op:
         terms.append(f"op={action.op}")
     if weights_only:
@@ -149,11 +155,16 @@ def describe_terms(action: Collective, weights_only: bool) -> str:
 def signature(action: Collective, weights_only: bool) -> int:
     if action.operation is FORFEIT:
         return ANY_SIGNATURE
-    return _hash_terms(action.operation.name, action.root, action.length, weights_only, action.op)
+    fixed_terms = _hash_terms(action.operation.name, action.root, action.length, weights_only)
+    return fixed_terms | _open_term(action)
 
 
 @functools.lru_cache(maxsize=1024)
-def _hash_terms(name: str, root: int, length: int | None, weights_only: bool, op: str) -> int:
-    bits = len(REDUCE_OPS)
-    op_bit = 1 << REDUCE_OPS.index(op) if op else 0
-    return digest(name, root, length, weights_only) >> bits << bits | op_bit
+def _hash_terms(name: str, root: int, length: int | None, weights_only: bool) -> int:
+    return digest(name, root, length, weights_only) >> OPEN_TERM_BITS << OPEN_TERM_BITS
+
+
+def _open_term(action: Collective) -> int:
+    if action.checksum is not None:
+        return 1 + action.checksum % ((1 << OPEN_TERM_BITS) - 1)
+    return 1 + REDUCE_OPS.index(action.op) if action.op else 0

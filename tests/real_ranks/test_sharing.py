@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -147,6 +148,47 @@ def test_lengths_that_differ_fail_on_all(rank, size, call):
     with pytest.raises(MismatchError, match=r"(?s)5.*6|6.*5") as caught:
         list(Channel().share(items)) if call == "share" else Channel().map(str, items).wait()
     assert caught.value.ranks == [1] and not items.read
+
+
+@pytest.mark.parametrize("call", ["share", "map"])
+@pytest.mark.parametrize("culprit", [0, 2])
+@on_ranks(3)
+def test_items_in_another_order_fail_on_all_before_any_runs(rank, size, call, culprit):
+    names, ran = [f"{number}.jpg" for number in range(1000)], []
+    items = sorted(names) if rank == culprit else names
+    with pytest.raises(MismatchError, match=r"items differ.*Sort them, or use imap") as caught:
+        if call == "share":
+            ran += Channel().share(items)
+        else:
+            Channel().map(ran.append, items).wait()
+    assert caught.value.ranks == [culprit] and not ran
+
+
+@pytest.mark.parametrize("unread", [0, 1, 2])
+@on_ranks(3)
+def test_a_rank_whose_items_cannot_be_compared_hides_no_difference(rank, size, unread):
+    items = Watched(3) if rank == unread else [rank] * 3
+    with pytest.raises(MismatchError, match="items differ"):
+        Channel().map(str, items).wait()
+
+
+@on_ranks(3)
+def test_equal_items_in_other_forms_agree(rank, size):
+    names = [f"item {index}" for index in range(5)]
+    records = [{"a": 1, "b": {0, 8}}, {"b": frozenset([8, 0]), "a": 1.0}, {"a": True, "b": {8, 0}}]
+    for forms in (
+        [range(500), tuple(map(float, range(500))), np.arange(500)],
+        [[record] for record in records],
+        [names, Watched(5), np.array(names)],
+    ):
+        mapped = Channel().map(lambda item: item, forms[rank], root=None).wait()
+        assert mapped == list(forms[0])
+
+
+@on_ranks(3)
+def test_roots_that_differ_are_not_blamed_on_the_items(rank, size):
+    with pytest.raises(MismatchError, match="Make the same calls"):
+        Channel().map(str, range(5), root=rank).wait()
 
 
 @pytest.mark.parametrize("call", ["share", "map"])
