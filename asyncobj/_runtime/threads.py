@@ -4,25 +4,21 @@ No source file is read either, since a file system that hangs would then stop th
 """
 
 import os
-import sys
 import threading
-import traceback
-from types import CodeType, FrameType
 
 import torch
 
 from asyncobj._runtime.call_site import NOT_USER_CODE
+from asyncobj._runtime.snapshot import Stack, all_stacks
 
 _INSTALLED = ("<", os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(torch.__file__)))
 _LAST_FRAMES = 4
 _MAX_FRAMES = 100
 
-_Stack = list[tuple[CodeType, int]]  # With line numbers, the most recent call first.
-
 
 def describe_main() -> str:
     """Return the main thread's last few frames, and the program's own last one if they lack it."""
-    stack = _stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    stack = _shorten(all_stacks().get(threading.main_thread().ident or 0, []))
     own = [
         entry for entry in stack if not entry[0].co_filename.startswith(_INSTALLED + NOT_USER_CODE)
     ]
@@ -34,7 +30,7 @@ def describe_main() -> str:
 def describe_all() -> str:
     """Return the stack of every thread but the library's own, the main one first."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks = {ident: _stack(frame) for ident, frame in sys._current_frames().items()}
+    stacks = {ident: _shorten(stack) for ident, stack in all_stacks().items()}
     return "".join(
         f"Thread {name} (most recent call last):\n{_text(stacks[ident][:_MAX_FRAMES])}"
         for ident in sorted(stacks, key=lambda ident: ident != threading.main_thread().ident)
@@ -42,14 +38,13 @@ def describe_all() -> str:
     )
 
 
-def _stack(frame: FrameType | None) -> _Stack:
+def _shorten(stack: Stack) -> Stack:
     """Of the frames inside a call of this library's, keep only the one that names the call."""
-    stack = [(f.f_code, line) for f, line in traceback.walk_stack(frame)] if frame else []
     inside = [code.co_filename.startswith(NOT_USER_CODE) for code, _ in stack] + [False]
     return [entry for at, entry in enumerate(stack) if not (inside[at] and inside[at + 1])]
 
 
-def _text(stack: _Stack) -> str:
+def _text(stack: Stack) -> str:
     return "".join(
         f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
         for code, line in reversed(stack)
