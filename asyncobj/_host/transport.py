@@ -1,7 +1,6 @@
 """Runs one group's engine on the I/O thread, and carries out its effects."""
 
 import asyncio
-import contextlib
 import socket
 import threading
 import time
@@ -18,7 +17,7 @@ from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
 from asyncobj._errors import AsyncObjError, ClosedError, DeadlineError, with_more
-from asyncobj._host.connect import listener
+from asyncobj._host.connect import listener, turns
 from asyncobj._host.connect.connector import Connector
 from asyncobj._host.control import HostControl
 from asyncobj._host.link import Link, SocketLink
@@ -46,7 +45,6 @@ from asyncobj._runtime.process import logger, shared
 
 MIN_LINGER = 2.0
 _MAX_SPARE_COPY = 2**28
-_READ_TURNS_TIMEOUT = 2.0
 
 
 class HostTransport(Transport):
@@ -293,8 +291,7 @@ class HostTransport(Transport):
             case effects.Joined() if connector:
                 connector.learn(effect.addresses)
             case effects.PublishTurns() if connector:
-                connector.endpoint.turns = {str(key): turn for key, turn in effect.turns.items()}
-                connector.directory.publish(connector.endpoint)
+                turns.publish(connector, effect.turns)
             case effects.ReadTurns():
                 self._reading_turns = self._io.spawn(self._read_turns())
             case effects.Warn() if (call := self._calls.get(effect.request)) and not call.outcome:
@@ -337,13 +334,9 @@ class HostTransport(Transport):
         self.apply_soon()
 
     async def _read_turns(self) -> None:
-        turns = None
-        if connector := self._connector:
-            with contextlib.suppress(asyncio.TimeoutError):
-                reading = connector.directory.turns(connector.endpoint.attempt)
-                turns = await asyncio.wait_for(reading, _READ_TURNS_TIMEOUT)
+        made = await turns.read(self._connector, self.size) if self._connector else None
         self.apply_soon()
-        self._io.run(self.engine.on_turns, turns)
+        self._io.run(self.engine.on_turns, made)
 
     def _begin_closing(self, exits: bool) -> None:
         if self._is_closing:

@@ -32,6 +32,11 @@ def own_endpoint():
     return _world_transport()._connector.endpoint
 
 
+def has_published_turns(store, rank):
+    key = f"asyncobj/{rank}"
+    return store.check([key]) and bool(addresses.Endpoint.decode(store.get(key)).turns)
+
+
 def socket_to(peer):
     return _world_transport()._peers[peer].link.sock
 

@@ -164,7 +164,8 @@ def under_gevent():
 
 def restart():
     """Under torchrun, whose store outlives the workers."""
-    first_life = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    first_life = not (FOLDER / f"started {RANK}").exists()
+    (FOLDER / f"started {RANK}").touch()
     time.sleep(0.3 * RANK)  # so that rank 0 meets rank 1's old endpoint
     assert Channel().all_gather((RANK, first_life)).wait() == [(0, first_life), (1, first_life)]
     if first_life:

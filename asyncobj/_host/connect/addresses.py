@@ -22,12 +22,11 @@ SocketAddress = tuple[socket.AddressFamily, str | tuple[str, int]]
 
 @dataclass
 class Endpoint:
-    """What a rank tells the others about itself. Every wire version keeps the first six fields."""
+    """What a rank tells the others about itself. Every wire version keeps the first five fields."""
 
     nonce: str  # A dialler must quote this, so a stale endpoint or a stranger gets no link.
     host: str = ""  # This is empty if the rank cannot listen.
     port: int = 0
-    attempt: str = ""  # How often torchrun has restarted the job.
     turns: dict[str, int] = field(default_factory=dict)  # The calls made, if some are slow.
     unreachable: list[str] = field(default_factory=list)  # The nonces that it has failed to dial.
     other_hosts: list[str] = field(default_factory=list)

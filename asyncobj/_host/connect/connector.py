@@ -51,12 +51,9 @@ class Connector:
         self._rank, self._size = group.rank(), group.size()
         self.directory = Directory(group.get_group_store(), self._rank, self._size)
         self.job, self._global_ranks, self._group_name = jobs.place_of(group)
-        self.endpoint = Endpoint(
-            os.urandom(16).hex(),
-            attempt=os.getenv("TORCHELASTIC_RESTART_COUNT", ""),
-            world_token=self.job.token,
-        )
+        self.endpoint = Endpoint(os.urandom(16).hex(), world_token=self.job.token)
         self.known: dict[int, bytes] = {}  # The endpoints that came from the ranks themselves.
+        self.nonces: dict[int, str] = {}  # Those that came in the join, or with a link.
         self.absent: set[int] = set()  # The peers that had not opened the group when last dialled.
         self._group = weakref.ref(group)
         self._on_decided = decided
@@ -101,6 +98,7 @@ class Connector:
 
     def learn(self, endpoints: list[bytes]) -> None:
         self.known = dict(enumerate(endpoints))
+        self.nonces = {rank: Endpoint.decode(text).nonce for rank, text in self.known.items()}
         self.job.endpoints.update(zip(self._global_ranks, endpoints, strict=True))
 
     def note_loss(self, peer: int, loss: Loss) -> None:
@@ -120,6 +118,10 @@ class Connector:
         ranks = [self._global_ranks[member] for member in members]
         jobs.note_subgroup(group, jobs.Place(self.job, ranks, f"{self._group_name}/{key}"))
         return group
+
+    def question(self, quoted: str) -> bytes:
+        """Return a hello that asks for no link. Only a rank of this connection answers it."""
+        return self._hello(quoted, only_asks=True)
 
     def dial(self, peer: int) -> None:
         if peer not in self._decided and peer not in self._dials:
@@ -272,14 +274,16 @@ class Connector:
     def _welcome(self, sock: socket.socket, hello: Hello) -> bool:
         """Take a connection that the peer has made. Hanging up means "not now"."""
         peer = hello.rank
+        # Such a peer has closed and come back, and must wait until this rank has closed too.
+        has_come_back = self.nonces.get(peer, hello.nonce) != hello.nonce
+        if peer >= self._size or has_come_back or hello.is_replaced != self.job.is_replaced():
+            return False
+        if hello.only_asks:
+            sock.send(self._hello(hello.nonce))
+            return False
         is_dialling = listener.names(self._greeting.get(peer, ""), hello.nonce)
         is_outranked = self._rank < peer and is_dialling
-        # Such a peer has closed and come back, and must wait until this rank has closed too.
-        has_come_back = (
-            peer in self.known and Endpoint.decode(self.known[peer]).nonce != hello.nonce
-        )
-        is_unwanted = peer >= self._size or peer in self._decided or is_outranked or has_come_back
-        if is_unwanted or hello.is_replaced != self.job.is_replaced():
+        if peer in self._decided or is_outranked:
             return False
         sock.send(self._hello(hello.nonce))
         return self._settle(sock, hello)
@@ -292,12 +296,13 @@ class Connector:
         except wire.WireError as error:
             self._decide(hello.rank, Loss(Cause.UNUSABLE, str(error)))
             return False
+        self.nonces[hello.rank] = hello.nonce
         self._decide(hello.rank, sock)
         return True
 
-    def _hello(self, quoted: str) -> bytes:
-        is_replaced = self.job.is_replaced()
-        return Hello(wire.VERSION, self._rank, self.endpoint.nonce, quoted, is_replaced).pack()
+    def _hello(self, quoted: str, only_asks: bool = False) -> bytes:
+        nonce, is_replaced = self.endpoint.nonce, self.job.is_replaced()
+        return Hello(wire.VERSION, self._rank, nonce, quoted, is_replaced, only_asks).pack()
 
 
 def _say_goodbye(sock: socket.socket) -> None:

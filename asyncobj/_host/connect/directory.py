@@ -14,14 +14,13 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch.distributed import Store, TCPStore
 
 from asyncobj._host.connect import addresses
 from asyncobj._host.connect.addresses import Endpoint
-from asyncobj._protocol.effects import Turns
 from asyncobj._runtime.io_thread import RETRY_AFTER
 from asyncobj._runtime.process import shared
 from asyncobj._runtime.workers import SerialQueue
@@ -58,23 +57,14 @@ class Directory:
         """Return the endpoints that exist. There are none if the store has failed."""
         return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
 
-    async def turns(self, attempt: str) -> Mapping[int, Turns] | None:
-        endpoints = await self.read(range(self._size))
-        if self.error:
-            return None
-        return {
-            rank: {int(channel): turn for channel, turn in endpoint.turns.items()}
-            for rank, endpoint in endpoints.items()
-            if endpoint.attempt == attempt
-        }
-
     async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str] | None:
         """Add lines to a journal in one step, and return all of its lines, or None on failure."""
         return await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
 
     def close(self, store_lives_on: bool) -> None:
-        # Old turns would make this rank look punctual to the next users of these keys. But torch
-        # prints a stack trace when a store is gone, as rank 0's often is by the end of a job.
+        # Old turns would make this rank look punctual to the next users of these keys, if another
+        # group keeps its port open and it then stops answering. But torch prints a stack trace when
+        # a store is gone, as rank 0's often is by the end of a job.
         agent_has_store = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if self._has_turns and (store_lives_on or agent_has_store):
             concurrent.futures.wait([self._submit(lambda: self._replace(b""))], _STORE_WAIT)

@@ -24,6 +24,7 @@ NO_SUCH_GROUP = "0" * 32  # The answer's nonce when the listener is right but th
 
 _TOKEN_LENGTH = 12
 _HELLO = struct.Struct("<4sHI32s32s?")  # Every wire version keeps this layout.
+_ONLY_ASKS = 2**31  # This bit travels with the rank.
 _HELLO_TIMEOUT = 60.0
 _MAX_UNGREETED = 64  # Past this the oldest silent connection is dropped. A real rank dials again.
 _ACCEPT_PAUSE = 0.5
@@ -35,10 +36,12 @@ class Hello(NamedTuple):
     nonce: str
     quoted: str  # The other end's nonce.
     is_replaced: bool  # Whether a new default group has replaced the sender's.
+    only_asks: bool = False  # Whether the sender wants no link, but only to hear an answer.
 
     def pack(self) -> bytes:
         nonces = self.nonce.encode("latin-1"), self.quoted.encode("latin-1")
-        return _HELLO.pack(wire.MAGIC, self.version, self.rank, *nonces, self.is_replaced)
+        rank = self.rank | _ONLY_ASKS if self.only_asks else self.rank
+        return _HELLO.pack(wire.MAGIC, self.version, rank, *nonces, self.is_replaced)
 
 
 async def read_hello(sock: socket.socket) -> Hello | None:
@@ -50,7 +53,8 @@ async def read_hello(sock: socket.socket) -> Hello | None:
     magic, version, rank, nonce, quoted, is_replaced = _HELLO.unpack(data)
     if magic != wire.MAGIC:
         return None
-    return Hello(version, rank, nonce.decode("latin-1"), quoted.decode("latin-1"), is_replaced)
+    nonces = nonce.decode("latin-1"), quoted.decode("latin-1")
+    return Hello(version, rank & ~_ONLY_ASKS, *nonces, is_replaced, bool(rank & _ONLY_ASKS))
 
 
 def make_nonce(like: str, world_token: str, group_name: str, generation: str) -> str:
