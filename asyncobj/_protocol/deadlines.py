@@ -72,6 +72,7 @@ class Deadlines:
         self._heap: list[tuple[float, int, Request]] = []
         self._numbers = itertools.count()
         self._to_report: dict[Request, bool] = {}  # With whether it has expired.
+        self._awaiting_turns: dict[Request, bool] = {}  # Those for which a read is under way.
 
     def watch(self, request: Request) -> None:
         # To wait without limit for a message is a server's normal state, and no stall.
@@ -89,6 +90,7 @@ class Deadlines:
         while self._heap and self._heap[0][0] <= now:
             if (request := heapq.heappop(self._heap)[2]) in self._watched:
                 self._check(request, now)
+        self._read_turns()
         turns = self._collectives.unfinished_turns()
         if turns and turns != self._published:
             self._published = turns
@@ -99,10 +101,17 @@ class Deadlines:
 
     def on_turns(self, made: Mapping[int, Turns] | None) -> None:
         """Report the slow collectives. `made` is None if the store could not be read."""
-        requests, self._to_report = self._to_report, {}
+        requests, self._awaiting_turns = self._awaiting_turns, {}
         for request, has_expired in requests.items():
             if call := self._collectives.by_request.get(request):
                 self._report(request, has_expired, self._blame(call, made))
+        self._read_turns()
+
+    def _read_turns(self) -> None:
+        """A call never shares a read that is under way, which may be older than the call itself."""
+        if self._to_report and not self._awaiting_turns:
+            self._awaiting_turns, self._to_report = self._to_report, {}
+            self._effects.append(ReadTurns())
 
     def _check(self, request: Request, now: float) -> None:
         if isinstance(request.action, Receive) and not self._mailbox.is_waiting(request):
@@ -116,8 +125,6 @@ class Deadlines:
         if not has_expired and not is_slow:
             return
         if isinstance(request.action, Collective):
-            if not self._to_report:
-                self._effects.append(ReadTurns())
             self._to_report[request] = has_expired
             return
         self._report(request, has_expired, self._blame_for_message(request))

@@ -1,8 +1,11 @@
 """A DeadlineError names exactly the late ranks, whatever earlier users have left in the store."""
 
+import asyncio
 import math
 import os
 import signal
+import threading
+import time
 
 import psutil
 import pytest
@@ -11,7 +14,7 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import Channel, DeadlineError
 from tests.support.hosts import pretend_host
-from tests.support.private import has_published_turns
+from tests.support.private import published_turns, turns
 from tests.support.processes import run_processes
 from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until
 
@@ -29,7 +32,7 @@ def is_killed_while_it_waits(rank, size, port, waiters):
     store, group = group_on(port, rank)
     if rank in waiters:
         Channel(group).barrier(timeout=math.inf)
-        eventually(lambda: has_published_turns(store, rank))
+        eventually(lambda: published_turns(store, rank))
         store.set(f"published {rank}", "")
     store.wait([f"published {waiter}" for waiter in waiters])
     die()
@@ -73,7 +76,7 @@ def assert_blames(late):
 
 def wait_for_published_turns(rank):
     store = dist.group.WORLD.get_group_store()
-    eventually(lambda: has_published_turns(store, rank))
+    eventually(lambda: published_turns(store, rank))
 
 
 @on_ranks(3, fresh=True)
@@ -103,4 +106,37 @@ def test_a_rank_that_made_the_first_call_and_was_then_stopped_is_not_late(rank, 
         finally:
             process.resume()
         post("expired")
+    eventually(lambda: is_posted("expired"))
+
+
+@on_ranks(3, fresh=True)
+def test_a_call_is_not_judged_by_turns_that_were_read_before_it(rank, size):
+    read, has_read, may_return = turns.read, threading.Event(), threading.Event()
+
+    async def read_slowly(*args):
+        made = await read(*args)
+        has_read.set()
+        await asyncio.to_thread(may_return.wait)
+        return made
+
+    turns.read = read_slowly
+    if rank == 0:
+        wait_for_published_turns(1)
+        first = Channel().barrier(timeout=0)
+        has_read.wait()
+        post("has read")
+        store = dist.group.WORLD.get_group_store()
+        eventually(lambda: len(published_turns(store, 1)) == 2)
+        second = Channel(name="second").barrier(timeout=0)
+        time.sleep(0.4)  # Its deadline passes while the first read is under way.
+        may_return.set()
+        for future in (first, second):
+            with pytest.raises(DeadlineError) as caught:
+                future.wait()
+            assert caught.value.ranks == [2]
+        post("expired")
+    elif rank == 1:
+        Channel().barrier(timeout=math.inf)
+        eventually(lambda: is_posted("has read"))
+        Channel(name="second").barrier(timeout=math.inf)
     eventually(lambda: is_posted("expired"))

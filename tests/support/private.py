@@ -14,7 +14,7 @@ from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
 from asyncobj._host import polling, submissions
-from asyncobj._host.connect import addresses, listener
+from asyncobj._host.connect import addresses, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
 from asyncobj._protocol.requests import Collective, Send, inline_limit
@@ -32,9 +32,9 @@ def own_endpoint():
     return _world_transport()._connector.endpoint
 
 
-def has_published_turns(store, rank):
+def published_turns(store, rank):
     key = f"asyncobj/{rank}"
-    return store.check([key]) and bool(addresses.Endpoint.decode(store.get(key)).turns)
+    return addresses.Endpoint.decode(store.get(key)).turns if store.check([key]) else {}
 
 
 def socket_to(peer):
