@@ -109,6 +109,7 @@ def session_for(group: dist.ProcessGroup | None, transport: str) -> Session | No
     current = shared(_Registry).current
     if session := current.get((id(group), transport)):
         return session
+    process.require_gil()
     if checks.is_non_member(group):
         return None
     if group is not None and _is_inherited(group):

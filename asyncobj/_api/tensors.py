@@ -13,7 +13,7 @@ from asyncobj._api.handle import handle_for
 from asyncobj._call.future import Future, finished, future_of
 from asyncobj._call.promise import Promise
 from asyncobj._compat import devices, torch_private
-from asyncobj._runtime import call_site, completion
+from asyncobj._runtime import call_site, completion, process
 from asyncobj._runtime.failures import detach
 
 T = TypeVar("T")
@@ -113,6 +113,7 @@ def all_gather_coalesced(
 
 
 def _members(group: Group, name: str) -> dist.ProcessGroup | None:
+    process.require_gil()
     channel = group if isinstance(group, Channel) else Channel(group, transport="host")
     members = handle_for(channel).resolve_group()
     if checks.is_non_member(members):

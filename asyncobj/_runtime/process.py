@@ -43,6 +43,18 @@ def on_exit(routine: Callable[[bool], None]) -> None:
     _exit_routines.append(routine)
 
 
+def require_gil() -> None:
+    """Refuse to run without the GIL, which the library's threads rely on for right results.
+
+    Importing an extension can turn the GIL on, so this is checked at a call and not at import.
+    """
+    if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
+        raise RuntimeError(
+            "asyncobj needs the GIL, and this Python is running without it; set PYTHON_GIL=1 in "
+            "the environment, or start Python with -X gil=1"
+        )
+
+
 class ChildExit:
     """Children that multiprocessing forks leave through os._exit, which skips atexit."""
 
