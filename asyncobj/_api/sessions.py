@@ -17,7 +17,7 @@ from asyncobj._compat import torch_private
 from asyncobj._group.transport import group_transport
 from asyncobj._host.connect import addresses, jobs
 from asyncobj._host.transport import HostTransport
-from asyncobj._protocol.requests import Receive
+from asyncobj._protocol.requests import Context, Receive
 from asyncobj._runtime import completion, process, workers
 from asyncobj._runtime.process import logger, shared
 from asyncobj._services.standing import Standing
@@ -82,6 +82,8 @@ class _Registry:
         # By the id of a live group and a transport's name. "auto" is a second name for another's.
         self.current: dict[tuple[int, str], Session] = {}
         self.retired: set[Session] = set()
+        # By name, the bounds that were chosen while there was no default group, for the next one.
+        self.early_bounds: dict[str, Context] = {}
         self.survivors: weakref.WeakKeyDictionary[object, Survivors] = weakref.WeakKeyDictionary()
 
     def sessions(self) -> set[Session]:
@@ -117,9 +119,32 @@ def session_for(group: dist.ProcessGroup | None, transport: str) -> Session | No
     kind, why = _kind(group, transport)
     key = id(group), kind
     session = current.get(key) or current.setdefault(key, _new_session(group, kind, why))
+    if session.is_default and kind == "host":
+        _apply_early_bounds(session, keep=group is None)
     shared(process.ChildExit)
     workers.warm()
     return current.setdefault((id(group), transport), session)
+
+
+def apply_bound(group: dist.ProcessGroup | None, transport: str, context: Context) -> None:
+    """Put a channel's `max_buffered` in force. The group None is the default one, made or not."""
+    if group is None:
+        group = dist.group.WORLD
+    if group is None:
+        shared(_Registry).early_bounds[context.name] = context
+        session = find(None, transport)
+    else:
+        session = session_for(group, transport)
+    if session is not None:
+        session.transport.configure(context)
+
+
+def _apply_early_bounds(session: Session, keep: bool) -> None:
+    bounds = shared(_Registry).early_bounds
+    for context in bounds.copy().values():
+        session.transport.configure(context)
+    if not keep:
+        bounds.clear()
 
 
 def close(group: dist.ProcessGroup | None, timeout: float) -> None:

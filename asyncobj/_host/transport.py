@@ -61,7 +61,7 @@ class HostTransport(Transport):
         self._close_by = 0.0
         self.polling = Polling(self._io, self._do_work)
         self.submissions = Submissions(self._io, self.size, self.polling)
-        self._contexts: set[Context] = set()  # Those that the mailbox has yet to be given.
+        self._contexts: dict[int, Context] = {}  # By channel, until the mailbox has them.
         # The rest belongs to the I/O thread.
         self._is_open = False
         self._is_closing = False
@@ -104,7 +104,7 @@ class HostTransport(Transport):
         return self.submissions.look_ahead(call, give_up_at)
 
     def configure(self, context: Context) -> None:
-        self._contexts.add(context)
+        self._contexts[context.number] = context
         if self._is_open:
             self._io.post(self._take_contexts)
 
@@ -213,7 +213,8 @@ class HostTransport(Transport):
 
     def _take_contexts(self) -> None:
         while self._contexts:
-            self.engine.mailbox.configure(self._contexts.pop())
+            _, context = self._contexts.popitem()
+            self.engine.mailbox.configure(context)
             self.apply_soon()
 
     def _start(self, call: Call, contribution: Contribution) -> None:

@@ -55,6 +55,8 @@ class Mailbox:
         # The messages whose objects have yet to come, by source and number.
         self._incomplete: dict[tuple[int, int], tuple[Message, Address]] = {}
         self._contexts: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary()
+        # A service's context goes with the service. A name can be used again, so these are kept.
+        self._named_contexts: dict[int, Context] = {}
         # By channel, the messages to accept as soon as there is room, with no receive posted.
         self._wanted: dict[int, OrderedDict[Message, None]] = {}
         self._owed: Counter[int] = Counter()  # The credit to return, by peer.
@@ -83,6 +85,8 @@ class Mailbox:
         if not is_chosen or self._contexts.get(context.number) is context:
             return
         self._contexts[context.number] = context
+        if not context.buffers_large:  # Only services' channels buffer large messages.
+            self._named_contexts[context.number] = context
         # Large messages may have come before this rank knew that the channel buffers them.
         for message, (channel, _) in self._incomplete.values() if context.buffers_large else ():
             if channel == context.number and not message.is_accepted:

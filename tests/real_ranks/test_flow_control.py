@@ -1,14 +1,19 @@
 """max_buffered, for a channel's messages and for a collector's items."""
 
 import contextlib
+import gc
+import os
 import resource
 import threading
 
 import psutil
 import pytest
+import torch.distributed as dist
 
 from asyncobj import Channel, DeadlineError, recv_object_list, send_object_list
-from tests.support.ranks import on_ranks, post, until
+from tests.support.private import channels_with_limits
+from tests.support.processes import run_processes
+from tests.support.ranks import eventually, on_ranks, post, until
 
 MIB = 2**20
 both_sizes = pytest.mark.parametrize("nbytes", [1000, 300_000])
@@ -91,6 +96,62 @@ def test_past_the_bound_a_send_stays_pending_and_nothing_is_lost(rank, size, thr
             received = next(collector) if through == "collector" else channel.recv_any().wait()
             assert received == (2, item(number, nbytes))
     collector.close().wait()
+
+
+def assert_bound_holds(rank, name):
+    """Rank 0 has chosen 20,000 bytes for this name, and rank 1 has not."""
+    for number in range(1100):
+        Channel(name=f"another {number}")
+    gc.collect()
+    Channel().barrier().wait()
+    if rank == 1:
+        produce(lambda obj: Channel(name=name).send(obj, 0), 2000, 1000)
+    else:
+        # A sender that knows of no bound has this much credit at first.
+        assert int(until("gone")) * 1000 <= MIB + 20_000
+        for number in range(2000):
+            assert Channel(name=name).recv(1).wait() == item(number, 1000)
+
+
+@on_ranks(2)
+def test_a_bound_outlives_its_channel_however_many_names_follow(rank, size):
+    if rank == 0:
+        Channel(name="dropped", max_buffered=10**8)
+        Channel(name="dropped", max_buffered=20_000)
+    assert_bound_holds(rank, "dropped")
+
+
+def chooses_a_bound_before_there_is_a_group(rank, size, folder):
+    os.environ["WORLD_SIZE"] = str(size)
+    if rank == 0:
+        Channel(name="early", max_buffered=20_000)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    assert_bound_holds(rank, "early")
+
+
+def test_a_bound_that_was_chosen_before_init_process_group_needs_no_call(tmp_path):
+    assert run_processes(2, chooses_a_bound_before_there_is_a_group, tmp_path) == [0, 0]
+
+
+@on_ranks(1)
+def test_the_bounds_of_services_end_with_them(rank, size):
+    channel = Channel(max_buffered=10**6)
+
+    def use_services():
+        with channel.collector(max_buffered=1000) as collector, channel.latest() as latest:
+            collector.put(latest.publish("weights")).wait()
+        assert list(collector) == [(0, 1)]
+        assert list(channel.imap(abs, [-1])) == [(0, 1)]
+        assert channel.map(abs, [-1]).wait() == [1]
+
+    for _ in range(3):
+        use_services()
+
+    def only_the_channels_own_is_left():
+        gc.collect()
+        return channels_with_limits() == 1
+
+    eventually(only_the_channels_own_is_left)
 
 
 @both_sizes

@@ -95,6 +95,10 @@ def engine_entries():
     return sum(map(len, tables + nested)) + len(_world_transport().pending)
 
 
+def channels_with_limits():
+    return len(_world_transport().engine.mailbox._contexts)
+
+
 def is_scheduling():
     """Return whether any job of this process, or any call, has yet to be freed."""
     gc.collect()
