@@ -118,8 +118,8 @@ class Channel(ChannelBase):
         if name:
             self._handle.require_host("a name")
         # Messages can come before this rank's first call on the channel.
-        if max_buffered != DEFAULT_MAX_BUFFERED and (session := self._handle.open()):
-            session.transport.configure(options.context)
+        if max_buffered != DEFAULT_MAX_BUFFERED:
+            sessions.apply_bound(group, self._handle.transport, options.context)
 
     @property
     def rank(self) -> int:
@@ -661,7 +661,7 @@ class Channel(ChannelBase):
 
     def __repr__(self) -> str:
         name = self._handle.options.context.name
-        return f"<asyncobj.Channel {name!r}, rank {self.rank} of {self.size}>"
+        return f"<asyncobj.Channel {name!r}, {self._handle.describe_rank()}>"
 
     def _collective(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import os
 
 import torch.distributed as dist
 
@@ -15,18 +15,50 @@ from asyncobj._runtime import call_site
 DEFAULT_MAX_BYTES = 32 * 2**30
 
 
-class Handle(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Handle:
     options: Options
     group: dist.ProcessGroup | None  # None is whichever group is the default at each call.
     transport: str
     why_group: str  # Why "auto" has become "group" whatever the group, if it has.
+    is_shared: bool = False  # Whether it serves all the calls that are given no group.
+    last_size: int = 1  # The number of ranks that it was last used with.
+
+    def on_group(self, group: dist.ProcessGroup | None) -> "Handle":
+        """Return a handle that has the same options, and has not been used."""
+        return Handle(self.options, group, self.transport, self.why_group)
 
     def resolve_group(self) -> dist.ProcessGroup | None:
-        return dist.group.WORLD if self.group is None else self.group
+        """Return the group for a use made now. None is the group of a program that runs alone."""
+        group = dist.group.WORLD if self.group is None else self.group
+        if group is None:
+            self._require_alone()
+        elif self.group is None:
+            self.last_size = group.size()
+        return group
 
     def open(self) -> Session | None:
         """Return the session for a call made now, or None if this rank is not a member."""
-        return sessions.session_for(self.resolve_group(), self.transport)
+        # Every call comes here, so this takes the size from the session and does not ask torch.
+        group = dist.group.WORLD if self.group is None else self.group
+        if group is None:
+            self._require_alone()
+        session = sessions.session_for(group, self.transport)
+        if session is not None:
+            self.last_size = session.size
+        return session
+
+    def describe_rank(self) -> str:
+        """Say which rank this is. That never raises, and does not count as a use."""
+        try:
+            group = dataclasses.replace(self).resolve_group()
+        except ValueError:
+            return "no process group"
+        if group is None:
+            return "rank 0 of 1"
+        if checks.is_non_member(group):
+            return "rank -1 of -1"
+        return f"rank {group.rank()} of {group.size()}"
 
     def require_host(self, what: str, session: Session | None = None) -> None:
         """Refuse something that only the host transport has."""
@@ -35,6 +67,22 @@ class Handle(NamedTuple):
             because = f"; it is in use because {why}" if why else ""
             raise ValueError(
                 f'transport="group" has one call order and cannot take {what}{because}'
+            )
+
+    def _require_alone(self) -> None:
+        """With no process group, refuse to act as the only rank of a program that has several."""
+        if self.last_size > 1 and not self.is_shared:
+            raise ValueError(
+                f"this Channel was used with a default process group of {self.last_size} ranks, "
+                "which has been destroyed; make this call before destroy_process_group, or call "
+                "torch.distributed.init_process_group again"
+            )
+        world_size = os.environ.get("WORLD_SIZE", "").strip()
+        if world_size.isdecimal() and int(world_size) > 1:
+            raise ValueError(
+                f"WORLD_SIZE is {world_size}, but there is no default process group; make this "
+                "call after torch.distributed.init_process_group and before "
+                "destroy_process_group, or unset WORLD_SIZE if this process is to run alone"
             )
 
 
@@ -47,7 +95,7 @@ def handle_for(group: ChannelBase | dist.ProcessGroup | None) -> Handle:
     if isinstance(group, ChannelBase):
         return group._handle
     default = _default_handle(dist.is_gloo_available())
-    return default if group is None else default._replace(group=checks.group(group))
+    return default if group is None else default.on_group(checks.group(group))
 
 
 def override(
@@ -78,11 +126,10 @@ def choose_transport(transport: str) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def context_for(name: str, max_bytes: float, max_buffered: float) -> Context:
-    """The cache also keeps a bound in force after the handle that set it has been dropped."""
     return Context(name, digest(name), max_bytes, max_buffered)
 
 
 @functools.cache
 def _default_handle(has_gloo: bool) -> Handle:
     options = Options(context_for("", DEFAULT_MAX_BYTES, DEFAULT_MAX_BUFFERED))
-    return Handle(options, None, *choose_transport("auto"))
+    return Handle(options, None, *choose_transport("auto"), is_shared=True)

@@ -1,5 +1,6 @@
 """Checks the arguments of `collector`, `latest`, `stacks` and `shrink`, and starts each."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -75,7 +76,7 @@ def shrink(channel: ChannelBase, timeout: Timeout, new: Callable[[Handle], objec
 
     def adopt(group: dist.ProcessGroup, ranks: list[int]) -> object:
         sessions.note_survivors(session, members, group, ranks)
-        shrunk = handle._replace(group=group, transport="host")
+        shrunk = dataclasses.replace(handle, group=group, transport="host")
         if (opened := shrunk.open()) and opened.transport.control:
             opened.transport.configure(context)
             # From now on this rank answers, even if it is late for the first call.

@@ -139,7 +139,7 @@ def _with_patched_options(function: Function) -> Function:
     def patched(*args: Any, **kwargs: Any) -> object:
         group = args[position] if len(args) > position else kwargs.get("group")
         if _Patch.handle and not isinstance(group, Channel):
-            channel = ChannelBase(_Patch.handle._replace(group=checks.group(group)))
+            channel = ChannelBase(_Patch.handle.on_group(checks.group(group)))
             if len(args) > position:
                 args = (*args[:position], channel, *args[position + 1 :])
             else:
