@@ -87,10 +87,10 @@ class _Registry:
         self.survivors: weakref.WeakKeyDictionary[object, Survivors] = weakref.WeakKeyDictionary()
 
     def sessions(self) -> set[Session]:
-        return {*list(self.current.values()), *list(self.retired)}
+        return {*self.current.copy().values(), *self.retired.copy()}
 
     def forget(self, session: Session) -> None:
-        for key, other in list(self.current.items()):
+        for key, other in self.current.copy().items():
             if other is session:
                 self.current.pop(key, None)
 
@@ -153,7 +153,7 @@ def close(group: dist.ProcessGroup | None, timeout: float) -> None:
     if group is None:
         chosen = {session for session in registry.sessions() if session.is_default}
     else:
-        current = list(registry.current.items())
+        current = registry.current.copy().items()
         chosen = {session for key, session in current if id(group) in (key[0], session.origin)}
     _end(chosen, timeout, _is_owed, store_lives_on=True)
     if not registry.sessions():
@@ -212,7 +212,7 @@ def _end(
     began, has_spoken = time.monotonic(), not exits
     try:
         for session in sessions:
-            for callback in list(session.exit_callbacks.values()):
+            for callback in session.exit_callbacks.copy().values():
                 callback()
         while awaited := _awaited(sessions, is_awaited):
             if (waited := time.monotonic() - began) >= timeout:
@@ -235,8 +235,8 @@ def _awaited(sessions: set[Session], is_awaited: Callable[[Call], bool]) -> str 
     for session in sessions:
         # An exit callback submits its call before it is removed, so check the callbacks first.
         has_exit_callbacks = bool(session.exit_callbacks)
-        calls = list(session.transport.pending.values())
-        calls = [call for call in calls if is_awaited(call) and not call.needs_this_thread()]
+        pending = session.transport.pending.copy().values()
+        calls = [call for call in pending if is_awaited(call) and not call.needs_this_thread()]
         if not session.is_closed and (calls or has_exit_callbacks):
             return calls[0].status() if calls else "a share, a map or an imap"
     return None
@@ -247,7 +247,7 @@ def _forget(session: Session, store_lives_on: bool) -> None:
     session.transport.wait_until_closed(store_lives_on)
     shared(_Registry).forget(session)
     shared(_Registry).retired.discard(session)
-    for call in list(session.transport.pending.values()):
+    for call in session.transport.pending.copy().values():
         call.deliver(call.closed_error())
 
 

@@ -98,7 +98,7 @@ class _GroupTransport(Transport):
         return {source_of(request)} if isinstance(request.action, Receive) else set()
 
     def begin_closing(self, linger: float, exits: bool) -> None:
-        for call in list(self.pending.values()):
+        for call in self.pending.copy().values():
             call.withdraw(call.closed_error())
 
     def _device_for(self, call: Call, capture: Capture) -> torch.device:

@@ -170,7 +170,7 @@ class HostTransport(Transport):
 
     def crash(self, error: BaseException) -> None:
         """A collective or a send that the engine has yet to start still goes out, in its turn."""
-        for call in list(self.pending.values()):
+        for call in self.pending.copy().values():
             failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
             call.withdraw(failure)
             call.deliver(failure, is_held=not (call.is_started or call.is_cancellable))
@@ -351,7 +351,7 @@ class HostTransport(Transport):
             self._io.leave(self)
             self._closed.set()
         self._is_closing, self.submissions.engine = True, None
-        for close in list(self.control.closers.values()):
+        for close in self.control.closers.copy().values():
             close()
 
     async def _close(self, exits: bool) -> None:

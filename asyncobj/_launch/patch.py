@@ -124,11 +124,11 @@ def _is_torchs(value: Any) -> bool:
 
 
 def _module_attributes() -> Iterator[tuple[Namespace, str, Any]]:
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType) and name.partition(".")[0] != "asyncobj":
             # Going round the module's own attribute hooks keeps lazy modules from loading.
             namespace = object.__getattribute__(module, "__dict__")
-            for key, value in list(namespace.items()):
+            for key, value in namespace.copy().items():
                 yield namespace, key, value
 
 

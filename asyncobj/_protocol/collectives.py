@@ -85,9 +85,10 @@ class CollectiveState:
     def needs(self) -> set[int]:
         """Return the peers without which this call cannot go on."""
         exchange = self.exchange  # Another thread may be asking, for a future's repr.
-        peers = set(exchange.unheard) if exchange else set()
+        peers = exchange.unheard.copy() if exchange else set()
         if payloads := self.payloads:
-            peers.update(payloads.awaited.values(), [peer for peer, _ in list(payloads.unsent)])
+            peers.update(payloads.awaited.copy().values())
+            peers.update(peer for peer, _ in payloads.unsent.copy())
         return peers
 
 

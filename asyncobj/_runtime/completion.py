@@ -37,7 +37,7 @@ class _Watcher:
             while self.polled:
                 time.sleep(self.pause)
                 self.pause = min(1.3 * self.pause + 1e-5, _MAX_PAUSE)
-                tests = list(self.polled)[::-1]
+                tests = list(self.polled.copy())[::-1]
                 while tests:
                     self._check(tests.pop())
             self.polling.release()
@@ -77,7 +77,7 @@ def abandon() -> None:
     """Free the workers. This is for exit only, since waking a Gloo wait ends its connections."""
     watcher = shared(_Watcher)
     watcher.polled.clear()
-    for key in list(watcher.wakers):
+    for key in watcher.wakers.copy():
         if wake := watcher.wakers.pop(key, None):
             with contextlib.suppress(RuntimeError):
                 wake()

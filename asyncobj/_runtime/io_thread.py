@@ -96,7 +96,7 @@ class IoThread:
                 self._running.release()
 
     def _crash(self, error: BaseException) -> None:
-        for user in list(self.users):
+        for user in self.users.copy():
             user.crash(error)
 
     def _serve(self) -> None:

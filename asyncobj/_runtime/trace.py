@@ -47,7 +47,7 @@ class Trace:
     def end(self, error: BaseException | None) -> None:
         if self._reached == len(PHASES):
             return
-        self._reached, began = len(PHASES), dict(self._began)
+        self._reached, began = len(PHASES), self._began.copy()
         ends = [*list(began.values())[1:], time.monotonic()]
         spent = zip(began.items(), ends, strict=True)
         times = ", ".join(f"{phase} {(end - start) * 1e3:.3f} ms" for (phase, start), end in spent)

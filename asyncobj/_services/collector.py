@@ -134,7 +134,7 @@ class Collector(Generic[T]):
 
 
 def _unfinished_sends(channel: Subchannel) -> list[Call]:
-    calls = list(channel.session.transport.pending.values())
+    calls = channel.session.transport.pending.copy().values()
     ours = [call for call in calls if call.request.context is channel.context]
     return [call for call in ours if type(call.request.action) is Send and not call.outcome]
 

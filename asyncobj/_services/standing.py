@@ -90,7 +90,7 @@ class Standing:
         self._session.revoke(name, *_revocation(peer, sorted({*lost, *self._control.lost()})))
 
     def _describe(self) -> str:
-        now, pending = time.monotonic(), list(self._session.transport.pending.values())
+        now, pending = time.monotonic(), self._session.transport.pending.copy().values()
         calls = [call for call in pending if call.is_listed]
         lines = [
             f"  {call.status()}, made {now - call.request.started:.1f} s ago"

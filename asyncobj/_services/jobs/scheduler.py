@@ -83,7 +83,7 @@ class Scheduler:
 
     def holders(self) -> set[int]:
         """This only reads, so any thread may ask."""
-        return {rank for rank, held in list(self._held.items()) if held}
+        return {rank for rank, held in self._held.copy().items() if held}
 
     def add(self, items: Iterable[Encoded | Problem]) -> None:
         for item in items if self._members else ():
