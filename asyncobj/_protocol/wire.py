@@ -13,7 +13,7 @@ from asyncobj._protocol.link_frames import LinkFrame
 from asyncobj._protocol.requests import EVERYONE
 
 MAGIC = b"aobj"
-VERSION = 4
+VERSION = 5
 
 _HEADER = struct.Struct("<4sHHQI")  # The magic, the version, the type, the length and a checksum.
 _PART = struct.Struct("<BIiI")  # The kind, the source, the destination and the data's length.
