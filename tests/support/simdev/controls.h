@@ -20,6 +20,7 @@ struct {
 struct {
   std::atomic<int> pinned_allocations{0}, pinned_kib{0}, copies_to_host{0}, copies_to_device{0};
   std::atomic<int> streams_taken{0}, events_recorded{0}, launches{0};
+  std::atomic<int> waits{0};  // How often the host has waited for a stream, even an idle one.
 } counts;
 
 }  // namespace simdev

@@ -87,12 +87,12 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeEvent(void* event) const override {
-    if (event) ((Event*)event)->sync();
+    if (event) ((Event*)event)->sync_host();
   }
 
   bool queryStream(const c10::Stream& s) const override { return mark(queue_of(s)).query(); }
 
-  void synchronizeStream(const c10::Stream& s) const override { mark(queue_of(s)).sync(); }
+  void synchronizeStream(const c10::Stream& s) const override { mark(queue_of(s)).sync_host(); }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
     std::vector<Event> all;
@@ -101,7 +101,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
       for (auto& [key, queue] : queues)
         if (key.first == checked(device)) all.push_back(mark(queue));
     }
-    for (auto& event : all) event.sync();
+    for (auto& event : all) event.sync_host();
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& s) const override {

@@ -44,7 +44,7 @@ Tensor copy_from(const Tensor& src, const Tensor& dst, bool non_blocking) {
   queue->put(
       [to = host(dst), from = staged ? host(src).clone() : host(src), pin] { to.copy_(from); });
   mark(queue).block(other);
-  if ((src.is_cpu() || dst.is_cpu()) && !staged && !(non_blocking && pin)) mark(queue).sync();
+  if ((src.is_cpu() || dst.is_cpu()) && !staged && !(non_blocking && pin)) mark(queue).sync_host();
   return dst;
 }
 
@@ -118,7 +118,7 @@ Tensor copy_and_resize(const Tensor& src, const Tensor& dst) {
 }
 
 at::Scalar item(const Tensor& tensor) {
-  mark(current(tensor.device().index())).sync();
+  mark(current(tensor.device().index())).sync_host();
   return host(tensor).item();
 }
 

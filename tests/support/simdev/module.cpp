@@ -58,6 +58,7 @@ PYBIND11_MODULE(_simdev, module) {
         {"streams_taken", counts.streams_taken},
         {"events_recorded", counts.events_recorded},
         {"launches", counts.launches},
+        {"waits", counts.waits},
     };
   });
 }

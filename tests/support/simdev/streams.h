@@ -63,6 +63,11 @@ struct Event {
     }
   }
 
+  void sync_host() const {
+    counts.waits++;
+    sync();
+  }
+
   void block(Queue* other) const {
     if (other != queue && !query()) other->put([event = *this] { event.sync(); });
   }
