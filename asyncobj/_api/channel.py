@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch.distributed as dist
 
 from asyncobj._api import checks, jobs, services, sessions
+from asyncobj._api.broadcasting import broadcast_into
 from asyncobj._api.checks import Device
 from asyncobj._api.handle import (
     DEFAULT_MAX_BYTES,
@@ -200,30 +201,30 @@ class Channel(ChannelBase):
         Args:
             obj: the object, on `root`. It is ignored elsewhere.
             root: the rank that has it.
-            into: nested mappings, lists and tuples of tensors. Each tensor that arrives is copied
-                to the one at its place, which the result then holds. It is ignored on `root`.
+            into: a model, or anything else with `state_dict()` and `load_state_dict()`, which
+                loads the object. Or else nested mappings, lists and tuples of tensors, each of
+                which takes the one that arrives for its place. `root` ignores this second form.
             timeout: overrides the channel's.
 
         Returns:
-            A future of the copy.
+            A future of the copy, which holds the tensors of `into` that were written. It fails
+            with `ValueError` if the object does not suit `into`.
 
         Raises:
-            TypeError, ValueError: `root` is not a rank of the group.
+            TypeError, ValueError: `root` is not a rank of the group, or `into` has neither form.
 
         Example:
             >>> Channel().broadcast({"lr": 0.1}, root=0).wait()
             {'lr': 0.1}
+            >>> import torch
+            >>> trained, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+            >>> state = Channel().broadcast(trained.state_dict(), into=model).wait()
+            >>> torch.equal(model.weight, trained.weight)
+            True
         """
-
-        def check(handle: Handle, session: Session) -> Checked:
-            action, objects, builder = collective(session, table.BROADCAST, obj, root, results.ONE)
-            if into is None or action.root == session.rank:
-                return action, objects, builder
-            calls = session.calls_on(handle.options.context.name)
-            targets = results.Into(into, [call for call in calls if call.writes_to_targets()])
-            return action._replace(borrows=True), objects, builder._replace(into=targets)
-
-        return start(self, "broadcast", timeout, check)
+        if into is None:
+            return self._collective(table.BROADCAST, obj, root, timeout, results.ONE)
+        return broadcast_into(self, obj, root, into, timeout)
 
     def scatter(
         self, objs: Sequence[T] | None = None, root: int = 0, *, timeout: Timeout = None
@@ -477,7 +478,7 @@ class Channel(ChannelBase):
             timeout: the default for each `get`.
 
         Returns:
-            An object with `publish`, `get`, `version` and `close`, which is a context manager.
+            An object with `publish`, `get`, `version` and `close`, for `with` or `async with`.
 
         Raises:
             TypeError, ValueError: an argument is wrong, or the transport is `"group"`.

@@ -9,9 +9,10 @@ import torch
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Into, Objects
-from asyncobj._codec import inline, load, placing
+from asyncobj._codec import inline, load, writing
 from asyncobj._codec.interpreter import with_quick_switches
 from asyncobj._compat import devices, torch_private
+from asyncobj._errors import ClosedError
 from asyncobj._protocol import agreement
 from asyncobj._runtime import workers
 from asyncobj._runtime.failures import detach
@@ -64,15 +65,21 @@ class Unpickling(Promise):
         self.settings = options.map_location, options.pickle_module, call.caller.device_index
 
     def run(self, may_import: bool) -> None:
-        """Load, unless another thread does. `may_import` says whether to wait for import locks."""
+        """Load, unless another thread does. `may_import` says whether to wait for import locks.
+
+        If earlier calls have yet to write to their `into`, this returns, and a worker loads later.
+        """
+        into = self._into
+        if into and not into.write.is_due():
+            # The thread that waits for this call may be holding an import lock by then.
+            return into.write.when_due(partial(self.run, may_import=False))
         runner = object()
         try:
             if self._running.setdefault("runner", runner) is runner and not self.decided():
                 self.settle(self._load(may_import))
         except BaseException as error:
-            if workers.is_main_thread() and (
-                self.decided() or isinstance(error, KeyboardInterrupt)
-            ):
+            is_interruption = self.decided() or isinstance(error, KeyboardInterrupt)
+            if workers.is_main_thread() and is_interruption:
                 self.recover()
                 raise  # This has interrupted a waiter, and is not the outcome.
             self.fail(detach(error))
@@ -80,18 +87,23 @@ class Unpickling(Promise):
             if self._running.get("runner") is runner:
                 self._running.clear()
         if self.decided():
+            if into:
+                into.write.end()
             contents, self._contents, self._into = self._contents, {}, None
             for content in contents.values():
-                if type(content) is not bytes and isinstance(content, placing.Borrowed):
+                if type(content) is not bytes and isinstance(content, writing.Borrowed):
                     content.release()
 
     def _load(self, may_import: bool) -> Outcome:
         request, options, caller = self._request, self._options, self._caller
-        module, has_into = options.pickle_module, self._into is not None
-        loader = load.Loader(
-            options.map_location, caller, module, options.weights_only, may_import, has_into
-        )
+        module, into = options.pickle_module, self._into
+        if into and not into.write.begin():
+            raise ClosedError(f"{request} had ended before it could write to its into")
         with torch_private.real_tensors(caller.grad_enabled), caller.on_stream():
+            views_at = into.destination.prepare() if into else ()
+            loader = load.Loader(
+                options.map_location, caller, module, options.weights_only, may_import, views_at
+            )
             encoded = {src: _segments(content) for src, content in self._contents.items()}
             sizes = {src: sum(map(len, segments)) for src, segments in encoded.items()}
             for src, nbytes in sizes.items():
@@ -101,8 +113,8 @@ class Unpickling(Promise):
                 self._calls_trace.bytes_in = sum(sizes.values())
             objects = dict(zip(encoded, loader.load_all(list(encoded.values())), strict=True))
             readiness = loader.readiness
-            if self._into is not None:
-                return self._place(objects, self._into, readiness.tensors if readiness else ())
+            if into:
+                return self._place(objects, into, readiness.tensors if readiness else ())
             if self._combine:
                 objects = {0: with_quick_switches(partial(self._combine, objects))}
                 tensors = readiness.tensors if readiness else ()
@@ -112,12 +124,12 @@ class Unpickling(Promise):
     def _place(self, objects: Objects, into: Into, arrived: Sequence[torch.Tensor]) -> Outcome:
         ((src, obj),) = objects.items()
         content = self._contents[src]
-        borrowed = content if isinstance(content, placing.Borrowed) else None
-        for earlier in into.earlier:
-            earlier.wait()
-        result, targets = placing.place(obj, into.targets, borrowed)
-        written = {target.device for target in targets if devices.is_accelerator(target.device)}
-        return Outcome({src: result}, readiness=devices.mark_result(None, written, arrived))
+        borrowed = content if isinstance(content, writing.Borrowed) else None
+        result, used = into.destination.load(obj, borrowed)
+        readiness = devices.mark_result(None, set(filter(devices.is_accelerator, used)), arrived)
+        # A call that is made once this one is done must not find it still writing.
+        into.write.end()
+        return Outcome({src: result}, readiness=readiness)
 
 
 def _segments(content: Any) -> Sequence[load.Segment]:

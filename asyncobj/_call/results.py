@@ -1,10 +1,12 @@
 """What becomes of the objects that a call has received: a list, one object or a reduction."""
 
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
-from asyncobj._call.promise import Outcome, Promise
+from asyncobj._call.promise import Outcome
+from asyncobj._call.write_order import Write
+from asyncobj._codec.placing import Destination
 from asyncobj._protocol.requests import Request
 from asyncobj._runtime.failures import Failed, detach
 
@@ -12,10 +14,10 @@ Objects = dict[int, Any]  # By source, in rank order.
 
 
 class Into(NamedTuple):
-    """The tensors that those of a call's one object are copied to."""
+    """Where a call's one object is written, and the call's place in the order of such writes."""
 
-    targets: object
-    earlier: Sequence[Promise]  # These may write to the same tensors, and must do so first.
+    destination: Destination
+    write: Write
 
 
 class Builder(NamedTuple):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from asyncobj._call.control import Control
+from asyncobj._call.write_order import WriteOrders
 from asyncobj._codec.dump import Capture
 from asyncobj._errors import PeerLostError
 from asyncobj._protocol.requests import Context, Contribution, Encoded, Received, Request
@@ -87,6 +88,7 @@ class Session:
     exit_callbacks: dict[object, Callable[[], object]] = field(default_factory=dict)
     # By name, why a channel takes no more calls, and the ranks that were lost by then.
     revoked: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    write_orders: WriteOrders = field(default_factory=WriteOrders)  # One for each channel name.
 
     def calls_on(self, name: str) -> list["Call"]:
         """Return the pending calls of a channel and of its services, oldest first."""

@@ -7,7 +7,7 @@ import itertools
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -17,6 +17,7 @@ import torch
 
 from asyncobj._codec import memory, survey
 from asyncobj._codec.batches import Batch
+from asyncobj._codec.containers import Place
 from asyncobj._codec.interpreter import with_quick_switches, with_rare_collections
 from asyncobj._compat import devices, torch_private
 from asyncobj._protocol import wire
@@ -47,14 +48,14 @@ class Loader:
         module: ModuleType,
         weights_only: bool,
         may_import: bool = True,
-        leaves_in_place: bool = False,
+        views_at: Collection[Place] = (),
     ) -> None:
         """`may_import` says whether to wait for the locks of modules that are being imported.
 
-        With `leaves_in_place`, tensors in plain dicts, lists and tuples are only views of the bytes
-        that have come, which are valid as long as those.
+        The tensors at the places `views_at` may be only views of the bytes that have come, which
+        are valid as long as those.
         """
-        self._leaves_in_place = leaves_in_place
+        self._views_at = views_at
         self._views: set[int] = set()  # The numbers of those tensors' storages.
         self._storage_numbers = itertools.count()
         self.map_location = map_location
@@ -122,8 +123,9 @@ class Loader:
         self._segments, self._unread = segments, iter(segments[1 + blob_count :])
         self._bundles, self._feeds = {}, {}
         count = list_length(mark, file)
-        if self._leaves_in_place and count is None:
-            self._views = survey.plain_storages(_YieldingFile(pickled[file.tell() :]))
+        if self._views_at and count is None and len(segments) > 1:
+            rest = _YieldingFile(pickled[file.tell() :])
+            self._views = survey.storages_only_at(self._views_at, rest)
         return (
             self._unpickle(file) if count is None else [self._unpickle(file) for _ in range(count)]
         )

@@ -1,131 +1,119 @@
-"""Loads an object's tensors into the receiver's own, at the same places of a nested container."""
+"""What `into` may be, and its first form: containers whose tensors take those that come.
 
-from collections.abc import Iterator
-from typing import Any, Protocol, runtime_checkable
+This form only writes tensors. So it refuses every target for which that is not the whole job, as
+with some entries of a model's `state_dict()`. `models` has the form that loads a model.
+"""
+
+import gc
+import types
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
 
 import torch
 
-from asyncobj._codec import memory
-from asyncobj._codec.containers import parts_of, rebuild
+from asyncobj._codec import shards, writing
+from asyncobj._codec.containers import Place, is_container, leaves_of, name_of, with_leaves
+from asyncobj._compat import torch_private
 
-_Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # Each has a target and its source.
-
-_CHUNK_BYTES = 2**20
-
-
-@runtime_checkable
-class Borrowed(Protocol):
-    """A payload that may still be in its sender's memory."""
-
-    def read(self, source: torch.Tensor, target: memoryview) -> bool: ...
-
-    def release(self) -> None: ...
+_USE_A_MODEL = "Pass into=model, which loads it as load_state_dict does."
+# These lead to a module's globals, and so to tensors that have nothing to do with `into`.
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType)
 
 
-def place(
-    obj: object, into: object, borrowed: Borrowed | None
-) -> tuple[object, list[torch.Tensor]]:
-    """Return the result and the targets. Nothing is written unless every place is right."""
-    pairs: _Pairs = []
-    result = _pair_up(obj, into, "", pairs, set())
-    scratch = memory.allocate(_CHUNK_BYTES)
-    for target, source in pairs:
-        # A tensor that was made in inference mode can be written only in that mode.
-        with torch.inference_mode(target.is_inference()), torch.no_grad():
-            _copy(target, source.detach(), borrowed, scratch)
-    return result, [target for target, _ in pairs]
+class Placed(NamedTuple):
+    result: object
+    devices: set[torch.device]  # Those that have been written to.
 
 
-def _pair_up(obj: Any, into: Any, path: str, pairs: _Pairs, outer: set[tuple[int, int]]) -> object:
-    """Return `obj` with the tensors of `into` in place of its own, and note each such pair."""
-    if isinstance(obj, torch.Tensor) or isinstance(into, torch.Tensor):
-        _check(obj, into, path)
-        pairs.append((into, obj))
-        return into
-    parts, own_parts, count = parts_of(obj), parts_of(into), len(pairs)
-    if not (parts or own_parts) or (here := (id(obj), id(into))) in outer:  # It holds itself.
-        return obj
-    outer.add(here)
-    placed = {
-        key: _pair_up(parts.get(key), own_parts.get(key), f"{path}[{key!r}]", pairs, outer)
-        for key in parts | own_parts
-    }
-    outer.remove(here)
-    return obj if len(pairs) == count else rebuild(obj, {key: placed[key] for key in parts})
+class Destination(Protocol):
+    """One call's `into`. Its methods run once all earlier calls have written."""
+
+    def prepare(self) -> Collection[Place]:
+        """Return the places of the tensors that `load` only reads, and leaves out of its result."""
+
+    def load(self, obj: object, borrowed: writing.Borrowed | None) -> Placed:
+        """Write what has come. Whatever can be checked is checked before the first write."""
 
 
-def _check(source: object, target: object, path: str) -> None:
-    if not isinstance(target, torch.Tensor):
-        raise ValueError(f"a tensor has come for into{path}, where this rank has none")
-    if not isinstance(source, torch.Tensor):
-        raise ValueError(f"into{path} is a tensor, but none has come for that place")
-    if source.shape != target.shape:
-        shapes = f"has shape {tuple(target.shape)}, but the one that came {tuple(source.shape)}"
-        raise ValueError(f"into{path} {shapes}")
-    if source.layout != target.layout or (source.is_meta and not target.is_meta):
-        raise ValueError(f"into{path} cannot take a {source.layout} tensor on {source.device.type}")
-    if _is_plain(target) and target.numel() and not target.untyped_storage().nbytes():
-        raise ValueError(f"into{path} has had its storage freed")
-    if source.is_quantized or target.is_quantized or _is_plain(source) != _is_plain(target):
-        try:  # No rule says which of these `copy_` takes, and a later failure would be too late.
-            torch.empty_like(target).copy_(source.detach())
-        except RuntimeError as error:
-            raise ValueError(f"into{path} cannot take the tensor that came: {error}") from None
-    steps = zip(target.shape, target.stride(), strict=True) if _is_plain(target) else ()
-    if target.numel() and any(length > 1 and not step for length, step in steps):
-        raise ValueError(f"into{path} is an expanded view, which cannot be written to")
+class Containers:
+    def __init__(self, into: object) -> None:
+        """Raise TypeError if `into` is not of this form."""
+        if not (is_container(into) or isinstance(into, torch.Tensor)):
+            raise TypeError(
+                "into must be a tensor, mappings, lists and tuples of tensors, or an object with "
+                f"state_dict() and load_state_dict(), not {type(into).__name__}"
+            )
+        self._leaves = dict(leaves_of(into))
+        self._targets = _tensors_among(self._leaves)
+        seen: set[int] = set()
+        for place, leaf in self._leaves.items():
+            if place not in self._targets and _holds_a_tensor(leaf, seen):
+                raise TypeError(
+                    f"{name_of(place)} is a {type(leaf).__name__} that holds a tensor, which "
+                    "would not be written. Put tensors in mappings, lists and tuples, or pass a "
+                    "model itself as into."
+                )
+
+    def prepare(self) -> Collection[Place]:
+        for place, leaf in self._leaves.items():
+            _check_target(leaf, place)
+        return [
+            place
+            for place, target in self._targets.items()
+            if writing.is_plain(shards.local(target))
+        ]
+
+    def load(self, obj: object, borrowed: writing.Borrowed | None) -> Placed:
+        sources = _tensors_among(dict(leaves_of(obj)))
+        copies = []
+        for place in sources | self._targets:
+            name = name_of(place)
+            if place not in self._targets:
+                raise ValueError(f"a tensor has come for {name}, where this rank has none")
+            if place not in sources:
+                raise ValueError(f"{name} is a tensor, but none has come for that place")
+            copies += writing.plan(self._targets[place], sources[place], name, may_split=False)
+        result = with_leaves(obj, self._targets)
+        writing.run(copies, borrowed)
+        # Autograd watches a DTensor itself, and not the local tensor that has been written.
+        for target in filter(shards.is_dtensor, self._targets.values()):
+            torch.autograd.graph.increment_version(target)
+        return Placed(result, {copy.target.device for copy in copies})
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return is_dense and not is_lazy and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+def _tensors_among(leaves: dict[Place, object]) -> dict[Place, torch.Tensor]:
+    return {place: leaf for place, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
 
 
-def _copy(
-    target: torch.Tensor, source: torch.Tensor, borrowed: Borrowed | None, scratch: memoryview
-) -> None:
-    if not (_is_plain(target) and _is_plain(source)) or source.is_meta:
-        target.copy_(source)
+def _check_target(leaf: object, place: Place) -> None:
+    for depth, key in enumerate(place, start=1):
+        if isinstance(key, str) and key.rpartition(".")[2] == torch_private.EXTRA_STATE_KEY:
+            raise ValueError(f"{name_of(place[:depth])} is a layer's extra state. {_USE_A_MODEL}")
+    if not isinstance(leaf, torch.Tensor):
         return
-    if not source.is_contiguous():
-        order = sorted(range(source.dim()), key=source.stride, reverse=True)
-        target, source = target.permute(order), source.permute(order)
-    if not source.is_contiguous():  # It is an expanded or overlapping view.
-        target.copy_(source)
-    elif target.is_cpu and target.is_contiguous() and target.dtype == source.dtype:
-        _read(source, memory.window(target.data_ptr(), target.nbytes, target), borrowed)
-        torch.autograd.graph.increment_version(target)  # As `copy_` does.
-    else:
-        # A view of the bytes that came may start at any address, where only bytes can be read.
-        for part, chunk in _chunks(target, source):
-            if chunk.is_cpu:
-                _read(chunk, scratch[: chunk.nbytes], borrowed)
-                aligned = memory.as_tensor(scratch[: chunk.nbytes])
-            else:
-                aligned = _as_bytes(chunk).clone()
-            part.copy_(aligned.view(chunk.dtype).view(chunk.shape))
+    if torch.nn.parameter.is_lazy(leaf):
+        raise ValueError(f"{name_of(place)} has yet to be initialized. {_USE_A_MODEL}")
+    if leaf.is_quantized:
+        raise ValueError(f"{name_of(place)} is quantized. {_USE_A_MODEL}")
+    if not torch_private.has_data(leaf):
+        raise no_memory_error(name_of(place))
 
 
-def _read(source: torch.Tensor, target: memoryview, borrowed: Borrowed | None) -> None:
-    if len(target) and not (borrowed and borrowed.read(source, target)):
-        memory.as_tensor(target).copy_(_as_bytes(source))
+def no_memory_error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a meta tensor, which has no memory for what came. Give it some first, as "
+        "model.to_empty(device=...) does."
+    )
 
 
-def _chunks(
-    target: torch.Tensor, source: torch.Tensor
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Cut both alike, so that whatever a copy needs beside them stays small."""
-    if source.nbytes <= _CHUNK_BYTES:
-        if source.numel():
-            yield target, source
-    elif len(source) == 1:
-        yield from _chunks(target[0], source[0])
-    else:
-        rows = max(1, _CHUNK_BYTES * len(source) // source.nbytes)
-        for pair in zip(target.split(rows), source.split(rows), strict=True):
-            yield from _chunks(*pair)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _holds_a_tensor(obj: object, seen: set[int]) -> bool:
+    """Search what an object refers to, without running its code. `seen` has the ids to pass by."""
+    unseen = [obj]
+    while unseen:
+        obj = unseen.pop()
+        if issubclass(type(obj), torch.Tensor):
+            return True
+        if id(obj) not in seen and not issubclass(type(obj), _CODE):
+            seen.add(id(obj))
+            unseen += gc.get_referents(obj)
+    return False

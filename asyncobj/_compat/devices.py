@@ -3,8 +3,9 @@
 The current device and stream belong to a thread, so they are read at the call and set again on
 library threads. Nothing here opens a context on an accelerator unless a tensor is bound for it.
 
-The library's own copies run on a side stream, and only that stream is ever waited for. The user's
-code runs on the user's stream, and an event orders each reader after it.
+The library's own copies run on a side stream, which never waits for another stream, since all
+calls share it. A worker that is to overwrite the user's tensors waits for the user's stream itself.
+The user's code runs on the user's stream, and an event orders each reader after it.
 """
 
 import contextlib
@@ -152,6 +153,13 @@ def _on_stream(stream: torch.Stream) -> Iterator[None]:
         torch.accelerator.set_stream(before)
         if outer is not None:
             enter(outer.device)
+
+
+def finish_queued_work(device: torch.device) -> None:
+    """Wait for this thread's stream of a device. This does nothing for the CPU."""
+    if is_accelerator(device):
+        with _on_stream(torch.accelerator.current_stream(device)):
+            _own_stream(device).synchronize()
 
 
 def on_side_stream(device: torch.device) -> contextlib.AbstractContextManager[None]:

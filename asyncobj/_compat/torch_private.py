@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import IO, Any, ParamSpec, TypeVar
+from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch._weights_only_unpickler
@@ -56,6 +56,67 @@ _VALIDATES_UNTRUSTED = "weights_only" in inspect.signature(_validate_sparse).par
 def validate_sparse(weights_only: bool) -> None:
     """End a load as torch.load does, which empties a list that keeps sparse tensors alive."""
     _validate_sparse(**{"weights_only": weights_only} if _VALIDATES_UNTRUSTED else {})
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """A fake tensor claims a real device, but has no more memory than a meta tensor."""
+    return not (tensor.is_meta or isinstance(tensor, _torch._subclasses.FakeTensor))
+
+
+def is_sharding(placement: object) -> bool:
+    """Return whether a DTensor's placement divides the indices of one dimension among ranks."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    return isinstance(placement, (Shard, _StridedShard))
+
+
+def split_as(placement: Any, tensor: torch.Tensor, count: int) -> list[torch.Tensor]:
+    """Return the part of `tensor` that such a placement gives each of `count` ranks."""
+    return placement._split_tensor(tensor, count, with_padding=False)[0]  # type: ignore[no-any-return]
+
+
+EXTRA_STATE_KEY: str = _torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+class Loading(NamedTuple):
+    """What `load_state_dict` does at one module, apart from its children."""
+
+    is_custom: bool  # Whether it runs code that may do anything with the state dict.
+    has_post_hooks: bool
+    has_extra_state: bool
+    tensors: dict[str, torch.Tensor]  # It copies the entries of these names to these tensors.
+    optional: list[str]  # These names may be missing.
+    children: dict[str, torch.nn.Module]
+
+
+def has_standard_load_state_dict(obj: Any) -> bool:
+    method = obj.load_state_dict
+    is_own = getattr(method, "__self__", None) is obj  # A wrapper may pass on another's method.
+    return is_own and getattr(method, "__func__", None) is torch.nn.Module.load_state_dict
+
+
+def loading_of(module: Any) -> Loading:
+    loader = getattr(module._load_from_state_dict, "__func__", None)
+    # A batch norm's loader only supplies a counter that old state dicts lack.
+    is_batch_norm = loader is _torch.nn.BatchNorm1d._load_from_state_dict
+    is_standard = is_batch_norm or loader is _torch.nn.Module._load_from_state_dict
+    tensors = module._parameters | module._buffers
+    for name in module._non_persistent_buffers_set & module._buffers.keys():
+        del tensors[name]
+    return Loading(
+        is_custom=not is_standard or _has_hooks(module._load_state_dict_pre_hooks),
+        has_post_hooks=_has_hooks(module._load_state_dict_post_hooks),
+        has_extra_state=type(module).set_extra_state is not torch.nn.Module.set_extra_state,
+        tensors={name: tensor for name, tensor in tensors.items() if tensor is not None},
+        optional=["num_batches_tracked"] if is_batch_norm else [],
+        children={name: child for name, child in module._modules.items() if child is not None},
+    )
+
+
+def _has_hooks(hooks: dict[int, object]) -> bool:
+    """FSDP2's hooks do not count. They keep track of its shards, and look at no state dict."""
+    homes = [str(getattr(hook, "__module__", "")) for hook in hooks.values()]
+    return not all(home.startswith("torch.distributed.fsdp._fully_shard.") for home in homes)
 
 
 def has_context(accelerator: str, index: int) -> bool:

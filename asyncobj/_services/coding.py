@@ -34,7 +34,7 @@ class Coder:
         return loaded.read()
 
     def load(self, encoded: Encoded, caller: devices.Caller, into: Into | None = None) -> Outcome:
-        """Load an object under a caller's modes and on its stream."""
+        """Load an object under a caller's modes and on its stream. `into`'s write must be due."""
         (unpickling := Unpickling(self._call(caller), {0: encoded}, into=into)).run(may_import=True)
         outcome = unpickling.outcome
         assert outcome

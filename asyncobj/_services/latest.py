@@ -14,6 +14,8 @@ from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Into
+from asyncobj._call.write_order import Write, WriteOrders
+from asyncobj._codec import models, placing
 from asyncobj._compat import devices
 from asyncobj._compat.torch_private import eager
 from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError, WithdrawnError
@@ -39,7 +41,7 @@ class Ends:
         self.port, self.coder = ChannelPort(channel, owes_payloads=False), Coder(opening)
         self.is_root = channel.session.rank == channel.root
         self.publisher, self.reader = Publisher(self.port), Reader(self.port, channel.root)
-        self.writing: set[Promise] = set()  # The gets that are loading into the user's tensors.
+        self.write_orders = WriteOrders()  # The gets that have an `into` are all in one.
         self.is_closed = self._has_started = False
 
     def start(self) -> None:
@@ -79,7 +81,9 @@ class _Get(Promise):
 
     is_cancellable = True
 
-    def __init__(self, owner: object, ends: Ends, newer_than: int, into: object) -> None:
+    def __init__(
+        self, owner: object, ends: Ends, newer_than: int, into: placing.Destination | None
+    ) -> None:
         self._name = "get at {}:{}".format(*call_site.find())
         super().__init__(self._name)
         self.newer_than = newer_than
@@ -110,10 +114,11 @@ class _Get(Promise):
             self.refuse(value)
         elif self._claim():
             into, self._into = self._into, None
-            targets = None if into is None else Into(into, list(self._ends.writing))
-            if targets:
-                self._ends.writing.add(self)
-            workers.submit(partial(self._load, version, value, targets))
+            if into is None:
+                return workers.submit(partial(self._load, version, value, None))
+            write = Write()
+            write.join(self._ends.write_orders)
+            write.when_due(partial(self._load, version, value, Into(into, write)))
 
     def refuse(self, error: Exception) -> None:
         if self._claim():
@@ -145,7 +150,6 @@ class _Get(Promise):
 
     def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)
-        self._ends.writing.discard(self)
         self.settle(outcome if outcome.failed else outcome._replace(value=(version, outcome.value)))
 
 
@@ -204,7 +208,10 @@ class Latest(Generic[T]):
         """
         self._ends.channel.refuse_if_inherited()
         limit = seconds(timeout)
-        get = _Get(self, self._ends, max(operator.index(newer_than), 0), into)
+        destination: placing.Destination | None = None
+        if into is not None:
+            destination = models.Model(into) if models.is_model(into) else placing.Containers(into)
+        get = _Get(self, self._ends, max(operator.index(newer_than), 0), destination)
         on_io_thread(partial(get.start, self._ends.channel.timeout if limit is None else limit))
         return future_of(get)
 

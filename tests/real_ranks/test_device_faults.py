@@ -247,6 +247,45 @@ def test_many_small_tensors_share_one_copy_each_way(rank, size, backend, weights
 
 
 @on_sim
+@pytest.mark.parametrize("form", ["containers", "model"])
+@pytest.mark.parametrize("transport", ["host", "group"])
+@on_ranks(2, machines="0")
+def test_into_waits_no_more_often_for_more_weights(rank, size, backend, transport, form):
+    device, channel, waits = use_device(backend), Channel(transport=transport), []
+
+    def make(count, length, value, dtypes):
+        tensors = [
+            torch.full((n,), value, dtype=dtype, device=device)
+            for n in [length, 5] * count
+            for dtype in dtypes
+        ]
+        return torch.nn.ParameterList(tensors)
+
+    for count, length in [(1, 2**17), (4, 2**20)]:
+        sent = make(count, length, 7.0, [torch.float32] * 2).state_dict()
+        model = make(count, length, 0.0, [torch.float32, torch.bfloat16])
+        into = model if form == "model" else model.state_dict()
+        channel.barrier().wait()
+        with simulator().counting() as counts:
+            channel.broadcast(sent, into=into if rank else None).wait()
+        waits.append(counts["waits"])
+        assert all(tensor.detach().cpu().eq(7 * rank).all() for tensor in model)
+    assert rank == 0 or waits[0] == waits[1]
+
+
+@on_sim
+@on_ranks(2, machines="0")
+def test_a_write_that_waits_for_the_users_stream_holds_up_no_other_arrival(rank, size, backend):
+    device, channel = use_device(backend), Channel()
+    sent, into = torch.ones(10**5, device=device), torch.zeros(10**5, device=device)
+    with stream_held() if rank else contextlib.nullcontext():
+        written = channel.broadcast(sent, into=into)
+        arrived = channel.broadcast(sent).wait()
+        assert rank == 0 or not written.done()
+    assert written.wait().cpu().all() and arrived.cpu().all()
+
+
+@on_sim
 @on_ranks(2, fresh=True, machines="01")
 def test_little_pinned_memory_is_wasted(rank, size, backend):
     device, channel = use_device(backend), Channel()

@@ -2,18 +2,24 @@
 
 import collections
 import contextlib
+import copyreg
 import dataclasses
+import enum
 import gc
+import logging
 import os
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from asyncobj import Channel, PeerLostError
+from asyncobj import Channel, PeerLostError, RemoteError
 from tests.support.accelerators import accelerator, keep_busy, new_stream
+from tests.support.interrupts import each_line, raising
+from tests.support.memory import peak_rise
 from tests.support.objects import assert_same
 from tests.support.private import after_a_remote_piece
 from tests.support.ranks import NCCL, SIM, die, eventually, is_posted, on_ranks, post, use_device
@@ -216,14 +222,154 @@ def test_broadcasts_in_flight_write_in_their_order(rank, size, transport):
     assert into["w"].unique() == 2 * rank
 
 
-def peak_rise(action):
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+@on_ranks(2, machines="0")
+def test_a_call_that_fails_neither_holds_up_later_writes_nor_lets_them_overtake(rank, size):
+    channel, into = Channel(), [torch.zeros(3)]
+    first = channel.broadcast([torch.ones(3), Gate()], into=into)
+    failing = [channel.broadcast(threading.Lock(), into=into) for _ in range(1200)]
+    last = channel.broadcast([torch.full((3,), 2.0)], into=into)
+    for future in failing:
+        with pytest.raises(RemoteError if rank else TypeError):
+            future.wait()
+    if rank:
+        with pytest.raises(TimeoutError):
+            last.wait(0.2)
+        post("sent more")
+    first.wait(), last.wait()
+    assert into[0].unique() == 2 * rank
 
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    action()
-    return status("VmHWM") - before
+
+@on_ranks(2, machines="0")
+def test_calls_that_wait_to_write_hold_no_thread(rank, size):
+    channel, into = Channel(), [torch.zeros(3)]
+    futures = [channel.broadcast([torch.zeros(3), Gate()], into=into)]
+    futures += [channel.broadcast([torch.full((3,), n)], into=into) for n in range(1, 1001)]
+    channel.all_gather(torch.ones(1)).wait()  # A worker loads this after it has seen the others.
+    if rank:
+        assert threading.active_count() < 20 and not futures[-1].done()
+        post("sent more")
+    for future in futures:
+        future.wait()
+    assert into[0].unique() == 1000 * rank
+
+
+@on_ranks(2, fresh=True)
+def test_an_interrupted_call_holds_up_no_later_write(rank, size):
+    logging.getLogger("asyncobj").disabled = True  # Nobody reads the interrupted calls' errors.
+    into = [torch.zeros(1)]
+    for number, at_line in each_line(rank, raising(KeyboardInterrupt)):
+        # A call that is interrupted as it begins takes no turn, so no channel is used again.
+        channel = Channel(name=f"interrupted {number}")
+        with contextlib.suppress(KeyboardInterrupt), at_line:
+            channel.broadcast([torch.tensor([number])], 1, into=into)
+        later = channel.broadcast([torch.tensor([number])], 1, into=into)
+        assert rank or (later.wait(20)[0] is into[0] and into[0] == number)
+
+
+def quantized():
+    return torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)
+
+
+def float4():
+    return torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+
+
+# What is sent beside a first tensor, its target, and the error.
+UNSUITED = {
+    "meta": lambda: (torch.ones(2), torch.ones(2, device="meta"), r"\['b'\] is a meta.*to_empty"),
+    "quantized": lambda: ((quantized(),), (quantized(),), r"\['b'\]\[0\] is quantized.*into=model"),
+    "lazy": lambda: (torch.ones(2), torch.nn.UninitializedBuffer(), r"\['b'\] has yet.*into=model"),
+    "extra": lambda: ({"l._extra_state": 1}, {"l._extra_state": 0}, "extra state.*into=model"),
+    "empty extra": lambda: ({"_extra_state": [1]}, {"_extra_state": []}, "extra state"),
+    "float4": lambda: (torch.ones(2, dtype=torch.uint8), float4(), r"\['b'\], of torch.float4"),
+    "from float4": lambda: (float4(), torch.zeros(2), r"\['b'\], of torch.float32"),
+    "csr": lambda: (torch.ones(2, 2).to_sparse_csr(), torch.eye(2).to_sparse_csr(), r"\['b'\], of"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", UNSUITED)
+@on_ranks(2)
+def test_a_target_that_a_copy_does_not_suit_is_refused_before_any_write(rank, size, kind):
+    source, target, text = UNSUITED[kind]()
+    into = {"a": torch.zeros(2), "b": target}
+    with pytest.raises(ValueError, match=text) if rank else contextlib.nullcontext():
+        send_into({"a": torch.ones(2), "b": source}, into)
+    assert not into["a"].any()
+
+
+@on_ranks(2)
+def test_float4_goes_into_float4(rank, size):
+    sent, into = torch.arange(5000).to(torch.uint8), torch.zeros(5000, dtype=torch.uint8)
+    send_into([sent.view(torch.float4_e2m1fn_x2)], [into.view(torch.float4_e2m1fn_x2)])
+    assert torch.equal(into, sent * rank)
+
+
+@on_ranks(2)
+def test_an_into_with_tensors_where_none_are_looked_for_is_refused(rank, size):
+    box, model = Box(torch.zeros(2), torch.zeros(2)), torch.nn.Linear(1, 1)
+    for into, text in [
+        (box, "not Box"),
+        (model.parameters(), "not generator"),
+        ({"w": torch.zeros(2), "box": box}, r"into\['box'\] is a Box that holds a tensor"),
+        ({"model": model}, r"into\['model'\] is a Linear"),
+        ([{torch.zeros(2)}], r"into\[0\] is a set"),
+    ]:
+        with pytest.raises(TypeError, match=text):
+            Channel().broadcast(box, into=into)
+    into = {"w": torch.zeros(2), "box": Box(1, Box), "function": counting}
+    assert send_into({"w": torch.ones(2)}, into)["w"].all()
+
+
+class Side(enum.Enum):
+    LEFT, RIGHT = 1, 2
+
+
+@on_ranks(2, machines="0")
+def test_local_classes_beside_the_tensors(rank, size):
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    class Local(dict):
+        def double(self):
+            return 2 * self[Side.LEFT]
+
+    def make(n):
+        shared = torch.full((10**5,), n)
+        local = Local(sides={Side.LEFT: shared, Side.RIGHT: None})
+        local[Side.LEFT], local.note = n, [Local]
+        return {"w": shared, "other": Box(local, lambda: n)}
+
+    channel, into = Channel(pickle_module=cloudpickle), {"w": torch.zeros(10**5)}
+    first = send_into(make(1), into, channel)["other"]
+    for n in (2, 3):  # The sender uses its file again.
+        send_into(make(n), into, channel)
+    assert (first.tensor.double(), first.shared(), into["w"].unique()) == (2, 1, 3 * rank)
+    assert first.tensor["sides"][Side.LEFT].unique() == 1
+
+
+@on_ranks(2, machines="0")
+def test_a_class_with_an_extension_code_beside_the_tensors(rank, size):
+    copyreg.add_extension(__name__, "Box", 241)
+    try:
+        into = [torch.zeros(10**5)]
+        got = send_into([torch.ones(10**5), Box(1, 2)], into)
+        assert got[1] == Box(1, 2) and into[0].unique() == rank
+    finally:
+        copyreg.remove_extension(__name__, "Box", 241)
+
+
+@on_ranks(2, machines="0")
+def test_a_container_that_holds_itself_keeps_nothing_of_the_senders(rank, size):
+    def make(n):
+        state = {"w": torch.full((10**5,), n)}
+        state["all"] = state
+        return state
+
+    into = make(0)
+    first = send_into(make(1), into)
+    for n in (2, 3):
+        send_into(make(n), into)
+    assert first["all"]["w"].unique() == 1 and into["w"].unique() == 3 * rank
 
 
 @pytest.mark.skipif("WITHOUT_LINUX" in os.environ, reason="needs files in memory")
