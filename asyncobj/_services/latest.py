@@ -154,7 +154,7 @@ class _Get(Promise):
 
 
 class Latest(Generic[T]):
-    """Made by `Channel.latest`. A `with` block closes it, and so does dropping it.
+    """Made by `Channel.latest`. A `with` or `async with` block closes it, and so does dropping it.
 
     Example:
         >>> with Channel().latest() as weights:
@@ -174,11 +174,16 @@ class Latest(Generic[T]):
         return self._ends.version()
 
     @eager
-    def publish(self, obj: T) -> int:
+    def publish(self, obj: T, version: int | None = None) -> int:
         """Capture `obj` as the next version, and return its number. This waits for nobody.
 
+        Args:
+            obj: the object.
+            version: its number, such as a training step. The default is the last plus 1.
+
         Raises:
-            ValueError: this rank is not the root.
+            TypeError: `version` is not an integer.
+            ValueError: this rank is not the root, or `version` is not above the last.
             ClosedError: it has closed.
             PeerLostError: some rank has called `shrink` on the channel.
         """
@@ -192,8 +197,14 @@ class Latest(Generic[T]):
             raise error
         if revoked := ends.channel.session.revoked_error(request):
             raise revoked
+        if version is not None:
+            version = self._check_version(version)
         encoded = ends.coder.encode(obj)
-        ends.publisher.store(version := next(self._numbers), encoded)
+        if version is None:
+            version = next(self._numbers)  # This is one step, so no two threads get one number.
+        else:
+            self._numbers = itertools.count(version + 1)
+        ends.publisher.store(version, encoded)
         on_io_thread(ends.publisher.announce)
         return version
 
@@ -203,8 +214,8 @@ class Latest(Generic[T]):
     ) -> Future[tuple[int, T]]:
         """Return a future of the newest version and its object, once one is above `newer_than`.
 
-        `into` is as for `Channel.broadcast`. The future fails with `ClosedError` once the root has
-        closed and has no such version.
+        `into` is a model or containers of tensors, as for `Channel.broadcast`, and applies on every
+        rank. The future fails with `ClosedError` once the root has closed and has no such version.
         """
         self._ends.channel.refuse_if_inherited()
         limit = seconds(timeout)
@@ -224,3 +235,18 @@ class Latest(Generic[T]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_version(self, version: int) -> int:
+        try:
+            number = operator.index(version)
+        except TypeError:
+            raise TypeError(f"version must be an integer, not {type(version).__name__}") from None
+        if number <= self.version:
+            raise ValueError(f"version must be above the last, {self.version}, but is {number}")
+        return number

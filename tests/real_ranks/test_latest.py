@@ -129,6 +129,30 @@ async def test_a_get_that_was_cancelled_as_it_loaded_overwrites_no_newer_one(ran
     await Channel().barrier()
 
 
+@on_ranks(2)
+async def test_versions_that_the_root_numbers_go_into_a_model(rank, size):
+    model = torch.nn.Linear(300, 300)
+    async with Channel().latest() as weights:
+        if rank == 0:
+            with pytest.raises(ValueError, match="above the last, 0, but is 0"):
+                weights.publish("too low", 0)
+            assert weights.publish("first", version=500) == 500 == weights.version
+            for wrong, kind in [(500, ValueError), (499, ValueError), (501.0, TypeError)]:
+                with pytest.raises(kind, match="version must be"):
+                    weights.publish("wrong", wrong)
+            assert await weights.get() == (500, "first")
+            state = {"weight": torch.ones(300, 300), "bias": torch.ones(300)}
+            assert weights.publish(state) == 501
+        with pytest.raises(TypeError, match="into must be"):
+            weights.get(into=model.parameters())
+        version, state = await weights.get(500, into=model)
+        assert version == 501 and model.weight.unique() == model.bias.unique() == 1
+        assert state["weight"].data_ptr() == model.weight.data_ptr()
+    with pytest.raises(ClosedError):
+        await weights.get(501)
+    await Channel().barrier()
+
+
 def test_the_root_may_poll_for_what_it_has_just_published():
     with Channel().latest() as weights:
         for version in range(1, 50):

@@ -35,3 +35,5 @@ async def services(channel: Channel, numbers: list[int]) -> None:
     assert_type(await channel.stacks(), dict[int, str | None])
     with channel.latest() as weights:
         assert_type(await weights.get(), tuple[int, Any])
+    async with channel.latest() as weights:
+        assert_type(weights.publish({}, version=5), int)
