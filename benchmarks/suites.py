@@ -397,9 +397,12 @@ def weights(bench):
     channel, make = _channel(bench), partial(torch.full, (MIB,), device=bench.device)
     state = {f"layer{n}": make(float(n * (bench.rank == 0))) for n in range(64)}
     expected = {name: make(float(n)) for n, name in enumerate(state)}
+    model = torch.nn.Module()
+    for name, tensor in state.items():
+        model.register_buffer(name, tensor)
 
     def into():
-        channel.broadcast(state if bench.rank == 0 else None, into=state).wait()
+        channel.broadcast(model.state_dict() if bench.rank == 0 else None, into=model).wait()
         return state
 
     def loaded():

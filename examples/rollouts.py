@@ -16,32 +16,41 @@ STEPS = 200
 PAYOUTS = torch.tensor([0.1, 0.2, 0.9, 0.4])  # The chance that each arm of a bandit pays.
 
 
+class Policy(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = torch.nn.Parameter(torch.zeros(len(PAYOUTS)))
+
+
 def learn():
-    optimizer, taken = torch.optim.SGD([logits], lr=0.5), Counter()
-    for step in range(STEPS):
+    optimizer, taken = torch.optim.SGD(policy.parameters(), lr=0.5), Counter()
+    for step in range(1, STEPS + 1):
         rank, (arms, rewards) = channel.recv_any().wait()
         optimizer.zero_grad()
-        (logits.log_softmax(0)[arms] * (rewards.mean() - rewards)).mean().backward()
+        (policy.logits.log_softmax(0)[arms] * (rewards.mean() - rewards)).mean().backward()
         optimizer.step()
-        weights.publish({"logits": logits, "is_last": step == STEPS - 1})
+        weights.publish(policy.state_dict(), version=step)
         taken[rank] += 1
-    print(f"best arm {logits.argmax()}, rollouts by rank {dict(sorted(taken.items()))}")
+    print(f"best arm {policy.logits.argmax()}, rollouts by rank {dict(sorted(taken.items()))}")
 
 
 def roll_out():
-    version, state = 0, {"logits": logits, "is_last": False}
-    while not state["is_last"]:
+    step = 0
+    while step < STEPS:
         time.sleep(0.002 * channel.rank**3)  # Higher ranks have slower environments.
-        arms = torch.multinomial(logits.detach().softmax(0), 64, replacement=True)
+        arms = torch.multinomial(policy.logits.detach().softmax(0), 64, replacement=True)
         channel.send((arms, torch.bernoulli(PAYOUTS[arms])), 0).wait()
-        if weights.version > version:
-            version, state = weights.get(version, into=state).wait()
+        if weights.version > step:
+            step, _ = weights.get(step, into=policy).wait()
 
 
 start()
-channel, logits = Channel(name="rollouts"), torch.zeros(len(PAYOUTS), requires_grad=True)
+channel, policy = Channel(name="rollouts"), Policy()
 torch.manual_seed(channel.rank)
 with channel.latest() as weights:
-    roll_out() if channel.rank else learn()
+    if channel.rank == 0:
+        learn()
+    else:
+        roll_out()
     channel.barrier().wait()  # The learner stays until every rank has had the last version.
 dist.destroy_process_group()

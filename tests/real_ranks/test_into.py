@@ -398,7 +398,7 @@ def test_a_real_model_with_tied_weights(rank, size, transport):
     name = "distilbert/distilgpt2"
     trained = AutoModelForCausalLM.from_pretrained(name)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).eval()
-    got = send_into(trained.state_dict(), model.state_dict(), Channel(transport=transport))
+    got = send_into(trained.state_dict(), model, Channel(transport=transport))
     assert type(got) is collections.OrderedDict and got._metadata == trained.state_dict()._metadata
     if rank:
         assert model.lm_head.weight is model.transformer.wte.weight
