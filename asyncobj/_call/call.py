@@ -134,9 +134,6 @@ class Call(Promise):
         whom = f" ({name_ranks(ranks)})" if ranks else ""
         return f"{self.request}, waiting for {self.phase}{whom}"
 
-    def writes_to_targets(self) -> bool:
-        return self._builder.into is not None
-
     def needs_this_thread(self) -> bool:
         """Return whether only unpickling remains, and a signal handler holds up its thread."""
         is_left = self._is_released and self._unpickles_on_waiter

@@ -1,9 +1,10 @@
 """What becomes of the objects that a call has received: a list, one object or a reduction."""
 
+import operator
 from collections.abc import Callable, Iterable, MutableSequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
+from asyncobj import _atomic
 from asyncobj._call.promise import Outcome
 from asyncobj._call.write_order import Write
 from asyncobj._codec.placing import Destination
@@ -66,7 +67,9 @@ def replace_items(out: MutableSequence[object], answer: Callable[[int], object])
 
 def _filled(out: MutableSequence[object], items: list[object], value: object) -> Outcome:
     if type(out) is list:
-        return Outcome(value, None, None, starmap(out.__setitem__, [(slice(len(items)), items)]))
+        # The program may reuse its list at once, so a late thread must not fill it again.
+        fill_once = _atomic.single_step(operator.setitem, out, slice(len(items)), items)
+        return Outcome(value, fill=fill_once)
     try:  # Another kind of sequence may refuse an item, which must be known before the outcome is.
         for position, item in enumerate(items):
             out[position] = item

@@ -92,7 +92,7 @@ class Session:
 
     def calls_on(self, name: str) -> list["Call"]:
         """Return the pending calls of a channel and of its services, oldest first."""
-        calls = list(self.transport.pending.values())
+        calls = self.transport.pending.copy().values()
         return [call for call in calls if call.request.context.name == name]
 
     def revoke(self, name: str, why: str, lost: list[int]) -> None:
