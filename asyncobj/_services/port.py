@@ -43,6 +43,7 @@ class ChannelPort(Clock):
     def receive(self, peer: int, tag: int, done: Callable[[Arrived], None]) -> None:
         call = self._channel.call(self._name, Receive(peer, tag), results.ENCODED, math.inf)
         call.is_listed = False
+        call.ignore()  # `done` gets the error, unless the process is exiting.
         call.listen(partial(on_io_thread, partial(self._on_received, call, peer, done)))
         call.commit({})
 
