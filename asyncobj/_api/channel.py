@@ -496,7 +496,7 @@ class Channel(ChannelBase):
         Only indices travel. A rank that stops early leaves the rest to the others.
 
         Args:
-            items: a sequence of the same length on every rank.
+            items: a sequence, with the same items in the same order on every rank.
             timeout: bounds each wait for an index.
 
         Returns:
