@@ -1,6 +1,5 @@
 """The library's own errors. Each names the ranks at fault; docs/errors.md says what survives it."""
 
-import asyncio
 from collections.abc import Iterable
 
 
@@ -30,10 +29,6 @@ class PeerLostError(AsyncObjError):
 
 class ClosedError(AsyncObjError):
     """`close` ended the call, or a cancelled `await` withdrew the receive."""
-
-
-class WithdrawnError(ClosedError, asyncio.CancelledError):
-    """A cancellation has ended the call. asyncio expects a cancelled future to raise its kind."""
 
 
 def with_more(error: DeadlineError, text: str) -> DeadlineError:

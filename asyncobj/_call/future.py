@@ -14,10 +14,9 @@ import torch
 
 from asyncobj import _atomic
 from asyncobj._call.options import Timeout, seconds
-from asyncobj._call.promise import Outcome, Promise, call_on
+from asyncobj._call.promise import Outcome, Promise, WithdrawnError, call_on
 from asyncobj._compat import devices as accelerators
 from asyncobj._compat import torch_private
-from asyncobj._errors import WithdrawnError
 from asyncobj._runtime import completion, workers
 from asyncobj._runtime.failures import Failed, detach
 from asyncobj._runtime.process import logger

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asyncobj import _atomic
 from asyncobj._compat.devices import Readiness
+from asyncobj._errors import ClosedError
 from asyncobj._runtime import io_thread, process, workers
 from asyncobj._runtime.failures import Failed
 from asyncobj._runtime.trace import Trace
@@ -25,6 +26,10 @@ from asyncobj._runtime.trace import Trace
 Callback = Callable[[], object]
 P = TypeVar("P")
 T = TypeVar("T")
+
+
+class WithdrawnError(ClosedError, asyncio.CancelledError):
+    """A cancellation has ended the call. asyncio expects a cancelled future to raise its kind."""
 
 
 class Outcome(NamedTuple):

@@ -18,8 +18,7 @@ from typing import Any
 from asyncobj import _atomic
 from asyncobj._call.call import Call
 from asyncobj._call.loading import Unpickling
-from asyncobj._call.promise import Outcome
-from asyncobj._errors import WithdrawnError
+from asyncobj._call.promise import Outcome, WithdrawnError
 from asyncobj._protocol.matching import Message
 from asyncobj._runtime.failures import Failed
 

@@ -12,13 +12,13 @@ from typing_extensions import Self
 from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
-from asyncobj._call.promise import Outcome, Promise
+from asyncobj._call.promise import Outcome, Promise, WithdrawnError
 from asyncobj._call.results import Into
 from asyncobj._call.write_order import Write, WriteOrders
 from asyncobj._codec import models, placing
 from asyncobj._compat import devices
 from asyncobj._compat.torch_private import eager
-from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError, WithdrawnError
+from asyncobj._errors import ClosedError, DeadlineError, MismatchError, RemoteError
 from asyncobj._protocol.deadlines import FETCH_TIMEOUT
 from asyncobj._protocol.requests import Encoded
 from asyncobj._runtime import call_site, workers
