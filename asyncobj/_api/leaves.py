@@ -113,6 +113,8 @@ class Torch:
         """Return whether any value is further from 0 than `limit`."""
         if values.is_meta:
             return False
+        if values.is_nested:
+            return any(self.exceeds(part, limit) for part in values.unbind())
         if values.layout is not torch.strided:
             values = values.to_sparse().coalesce().values()
         return bool((values.abs() > limit).any())

@@ -174,6 +174,14 @@ def test_sparse_tensors_stay_sparse(op, layout, dtype):
     assert total.layout is layout and total.to_dense().tolist() == [[0, 400]]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested:UserWarning")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_nested_tensors_of_integers(layout):
+    leaf = torch.nested.nested_tensor([[1], [2, 200]], dtype=torch.uint8, layout=layout)
+    total = reduce(operator.add, leaf, leaf)
+    assert [part.tolist() for part in total.unbind()] == [[2], [4, 400]]
+
+
 def test_masks_are_kept():
     leaf = np.ma.array([200, 255], mask=[False, True], dtype=np.uint8)
     for op, expected in [(operator.add, 400), (ReduceOp.PRODUCT, 40000), (ReduceOp.MAX, 200)]:
