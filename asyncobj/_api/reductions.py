@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from asyncobj._api import arithmetic, extremes
+from asyncobj._api import arithmetic, extremes, keyed_sums
 from asyncobj._api.leaves import TYPES_WITH_DTYPE, Leaves
 from asyncobj._call.results import Objects
 from asyncobj._codec.containers import parts_of, rebuild
@@ -85,6 +85,8 @@ def _add_all(objects: Objects) -> object:
         return functools.reduce(operator.add, values)
     if all(map(_adds_as_numbers_do, values)):
         return arithmetic.sum_of_leaves(values)
+    if keyed_sums.are_keyed(values):
+        return keyed_sums.sum_by_key(values)
     return functools.reduce(_add, values)
 
 

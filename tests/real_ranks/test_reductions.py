@@ -296,3 +296,11 @@ def test_a_tensorclass():
 def test_the_mean_of_masked_arrays_keeps_their_mask(rank, size):
     mine = np.ma.array([rank + 1.0, -999], mask=[False, True])
     assert Channel().all_reduce(mine, ReduceOp.AVG).wait().tolist() == [1.5, None]
+
+
+@on_ranks(2)
+def test_the_default_op_adds_a_counter_and_a_series_wide(rank, size):
+    pandas = pytest.importorskip("pandas")
+    counts = collections.Counter(a=np.uint8(200))
+    assert Channel().all_reduce(counts).wait() == {"a": 400}
+    assert Channel().all_reduce(pandas.Series([200], dtype="uint8")).wait().tolist() == [400]
