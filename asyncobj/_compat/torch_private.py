@@ -100,8 +100,9 @@ def loading_of(module: Any) -> Loading:
     # A batch norm's loader only supplies a counter that old state dicts lack.
     is_batch_norm = loader is _torch.nn.BatchNorm1d._load_from_state_dict
     is_standard = is_batch_norm or loader is _torch.nn.Module._load_from_state_dict
-    tensors = module._parameters | module._buffers
-    for name in module._non_persistent_buffers_set & module._buffers.keys():
+    # A ScriptModule keeps these in objects that have only some of a dict's methods.
+    tensors = dict([*module._parameters.items(), *module._buffers.items()])
+    for name in module._non_persistent_buffers_set.intersection(module._buffers.keys()):
         del tensors[name]
     return Loading(
         is_custom=not is_standard or _has_hooks(module._load_state_dict_pre_hooks),

@@ -391,3 +391,10 @@ def test_a_model_on_a_device_is_written_after_the_work_queued_on_it(rank, size, 
     with new_stream():
         future.wait()
         assert model.w.cpu().unique() == 7 and earlier.cpu().unique() == 7 * (rank == 0)
+
+
+@on_ranks(2)
+def test_a_scripted_model(rank, size):
+    model = torch.jit.script(seeded(plain, rank))
+    send_into(model.state_dict(), model)
+    assert_same(dict(model.state_dict()), dict(seeded(plain, 0).state_dict()))
