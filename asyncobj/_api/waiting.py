@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -77,7 +77,8 @@ def _as_completed(unfinished: dict[int, F], give_up_at: float) -> Iterator[F]:
 def wrap(x: "torch.futures.Future[Any] | dist.Work") -> "asyncio.Future[Any]":
     """Make a future of the running loop out of one of torch's handles.
 
-    Cancelling it leaves `x` running, except that it withdraws an asyncobj receive.
+    Cancelling it leaves `x` running. The future of a receive or a `get` is one of asyncio's
+    already, so it is returned as it is, and cancelling that withdraws it.
 
     Args:
         x: any torch `Future` or `Work`.
@@ -100,70 +101,32 @@ def wrap(x: "torch.futures.Future[Any] | dist.Work") -> "asyncio.Future[Any]":
         raise TypeError(
             f"wrap takes a torch Future or Work, not {type(x).__name__}; was async_op=True passed?"
         )
+    # A receive's future is one of asyncio's already. A second future around it would have to read
+    # the message before the program has seen it, and a cancellation could then lose it.
+    if asyncio.isfuture(x):
+        return x
     return _Wrapped(x)
 
 
 class _Wrapped(asyncio.Future[Any]):
-    """An asyncio future that reads its source as late as it can.
-
-    A task that awaits a future is resumed one turn of the loop after that has its result, and a
-    cancellation in between would lose a message. So while a task awaits this one, the task itself
-    reads the source once it has been resumed.
-    """
+    """An asyncio future that takes the outcome of a source, which a cancellation leaves running."""
 
     def __init__(self, source: Any) -> None:
         super().__init__(loop=asyncio.get_running_loop())
         self._source = source
         self._promise = _follow(source)
-        self._sleeps: set[asyncio.Future[None]] = set()  # One for each task that awaits this.
         self._promise.note_await()
         self._promise.add_waker(self._wake)
-        if self._promise.outcome:
-            self._wake()
+        self._wake()
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.done():
-            return False
-        if self._promise.is_cancellable and not self._promise.cancel() and self._promise.outcome:
-            self._read()  # It is too late, so whoever has asked must get the result instead.
-            self._resume_tasks()
-            return False
-        super().cancel(msg)
         self._promise.remove_waker(self._wake)
-        self._resume_tasks()
-        return True
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        if not self.done() and not self._promise.outcome:
-            sleep = self.get_loop().create_future()
-            self._sleeps.add(sleep)
-            try:
-                yield from sleep
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
-            finally:
-                self._sleeps.discard(sleep)
-        self._read()
-        return self.result()
-
-    __iter__ = __await__
+        return super().cancel(msg)
 
     def _wake(self) -> None:
         """Any thread may call this."""
         if self._promise.outcome:
-            call_on(self.get_loop(), self._on_ready)
-
-    def _on_ready(self) -> None:
-        if self._sleeps:
-            self._resume_tasks()
-        else:
-            self._read()
-
-    def _resume_tasks(self) -> None:
-        for sleep in self._sleeps:
-            if not sleep.done():
-                sleep.set_result(None)
+            call_on(self.get_loop(), self._read)
 
     def _read(self) -> None:
         if self.done():

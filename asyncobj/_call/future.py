@@ -56,6 +56,9 @@ class Future(torch.futures.Future[T]):
             >>> Future().done()
             False
         """
+        # From Python 3.12 on, `gather` asks this at its start, and may be cancelled later.
+        if sys._getframe(1).f_code is asyncio.gather.__code__:
+            return self._promise.peek() is not None
         return self._promise.see() is not None
 
     def wait(self, timeout: Timeout = None) -> T:
@@ -113,6 +116,27 @@ class Future(torch.futures.Future[T]):
         if outcome and outcome.failed:
             outcome = self._promise.see()
         return outcome.failed.take() if outcome and outcome.failed else None
+
+    def cancel(self, msg: object = None) -> bool:
+        """Withdraw a receive or a `get`, unless the program has seen it done.
+
+        Any other call goes on, since other ranks count on it.
+
+        Args:
+            msg: is ignored. asyncio passes it.
+
+        Returns:
+            Whether this has ended the call.
+
+        Example:
+            >>> Channel().barrier().cancel()
+            False
+        """
+        try:
+            return self._promise.cancel()
+        except BaseException:
+            self._promise.recover()
+            raise
 
     def cancelled(self) -> bool:
         """Say whether a cancellation has ended the call, as it can a receive. asyncio asks this.
@@ -185,7 +209,8 @@ class Future(torch.futures.Future[T]):
             >>> future.add_done_callback(lambda done: print(done.value()))
             1
         """
-        loop = self._loop_for_callbacks(sys._getframe(1).f_globals.get("__package__"))
+        calling_module = sys._getframe(1).f_globals.get("__name__", "")
+        loop = self._loop_for_callbacks(calling_module.partition(".")[0])
         if loop:
             self._promise.listen(_LoopCallback(callback, self, loop))
         else:
@@ -336,6 +361,13 @@ class CancellableFuture(Future[T]):
             self._after_interruption(error, reader)
             raise
 
+    def exception(self, timeout: Timeout = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except BaseException as error:
+            self._after_interruption(error, object())
+            raise
+
     def __await__(self) -> Generator[Any, None, T]:
         reader = object()
         try:
@@ -344,14 +376,6 @@ class CancellableFuture(Future[T]):
         except BaseException as error:
             if not self._promise.cancel():
                 self._after_interruption(error, reader)
-            raise
-
-    def cancel(self, msg: object = None) -> bool:
-        """End the call, unless the program has seen it done. Return whether this did."""
-        try:
-            return self._promise.cancel()
-        except BaseException:
-            self._promise.recover()
             raise
 
     def get_loop(self) -> asyncio.AbstractEventLoop:

@@ -238,3 +238,33 @@ def test_a_receive_that_is_dropped_after_an_expired_wait_takes_nothing(rank, siz
             channel.recv(0).wait(0.001)
     channel.send("first", 0), channel.send("second", 0)
     assert [channel.recv(0).wait() for _ in range(2)] == ["first", "second"]
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+@on_ranks(1)
+async def test_a_gather_keeps_a_message_that_came_before_it_began(rank, size, wraps):
+    channel = Channel(timeout=20)
+    receives = [channel.recv(0, tag) for tag in (0, 1)]
+    await channel.send("early", 0)
+    eventually(lambda: "done" in repr(receives[0]))
+    if wraps:
+        receives = list(map(asyncobj.aio.wrap, receives))
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*receives), 0.05)
+    assert await channel.recv(0, timeout=1) == "early"
+
+
+@on_ranks(2)
+def test_a_list_that_is_filled_after_an_expired_wait_uses_its_message_up(rank, size):
+    if rank == 1:
+        until("expired")
+        return [asyncobj.send_object_list([text], 0) for text in ("first", "second")]
+    out = [None]
+    future = asyncobj.recv_object_list(out, 1, async_op=True)
+    with contextlib.suppress(TimeoutError):
+        future.wait(0.001)
+    post("expired")
+    eventually(lambda: out == ["first"])
+    del future
+    asyncobj.recv_object_list(out, 1)
+    assert out == ["second"]

@@ -115,6 +115,7 @@ async def test_asyncio_wait_takes_futures_as_they_are(rank, size):
         return await channel.all_gather(rank), await channel.send("hello", 0)
     futures = [channel.all_gather(rank), channel.recv(1)]
     assert await asyncio.wait(futures, timeout=0.01) == (set(), set(futures))
+    assert not futures[0].cancel()
     asyncio.get_running_loop().call_soon(post, "waiting")
     done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_EXCEPTION)
     assert done == set(futures) and [future.result() for future in futures] == [[0, 1], "hello"]

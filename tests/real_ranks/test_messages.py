@@ -111,7 +111,11 @@ async def test_a_cancelled_await_withdraws_its_receive(rank, size, arrived, wrap
         until("go")
         return [asyncobj.send_object_list([text], 1) for text in ("first", "second")]
     future = asyncobj.recv_object_list(out := ["untouched"], 0, async_op=True)
-    task = wrap(future)
+
+    async def receive():
+        return await wrap(future)
+
+    task = asyncio.create_task(receive())
     await asyncio.sleep(0)
     if arrived:  # but the loop has not yet resumed the task
         post("go")

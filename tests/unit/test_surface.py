@@ -27,8 +27,8 @@ MEMBERS = {
         scan barrier send recv recv_any collector share map imap latest
         members stacks shrink pending""",
     asyncobj.Collector: "put close",
-    asyncobj.Future: """wait result exception value done cancelled then add_done_callback
-        remove_done_callback set_result set_exception""",
+    asyncobj.Future: """wait result exception value done cancel cancelled then
+        add_done_callback remove_done_callback set_result set_exception""",
 }
 
 
