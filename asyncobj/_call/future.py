@@ -411,10 +411,27 @@ class CancellableFuture(Future[T]):
         promise.forget_reader(reader)
         if promise in _interrupted:
             return
+        self.__class__ = _InterruptedFuture
         _interrupted.add(promise)
-        weakref.finalize(self, _on_dropped, promise).atexit = False
         if promise.publisher:  # From now on the promise must not keep this future alive.
             promise.publisher = partial(_publish_if_alive, weakref.ref(self))
+
+
+class _InterruptedFuture(CancellableFuture[T]):
+    """What such a future becomes after a wait that did not end. Dropping it withdraws the call.
+
+    Other futures have no `__del__`, because Python discards a Ctrl-C that comes inside one.
+    """
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return
+        promise = self._promise
+        promise.give_back_unless_read()
+        _interrupted.discard(promise)
+        # Torch's side outlives this object if `collect_all` is waiting for it.
+        if promise.outcome and not promise.is_inherited():
+            workers.submit(partial(self._publish, promise.outcome))
 
 
 @dataclasses.dataclass(eq=False)
@@ -498,11 +515,6 @@ def _read_for_torch(promise: Promise, value: object) -> None:
     if outcome.failed:
         outcome.failed.raise_copy()
     promise.read()
-
-
-def _on_dropped(promise: Promise) -> None:
-    promise.give_back_unless_read()
-    _interrupted.discard(promise)
 
 
 def _publish_if_alive(future: "weakref.ref[Future[Any]]", outcome: Outcome) -> None:

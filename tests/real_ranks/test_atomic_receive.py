@@ -268,3 +268,18 @@ def test_a_list_that_is_filled_after_an_expired_wait_uses_its_message_up(rank, s
     del future
     asyncobj.recv_object_list(out, 1)
     assert out == ["second"]
+
+
+@on_ranks(1)
+def test_collect_all_ends_when_its_receive_is_dropped_after_an_expired_wait(rank, size):
+    channel = Channel(timeout=20)
+    future = channel.recv(0)
+    collected = torch.futures.collect_all([future])
+    with contextlib.suppress(TimeoutError):
+        future.wait(0.001)
+    del future
+    eventually(collected.done)
+    with pytest.raises(ClosedError, match="withdrawn"):
+        collected.wait()[0].wait()
+    channel.send("kept", 0)
+    assert channel.recv(0).wait() == "kept"
