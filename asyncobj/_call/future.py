@@ -301,7 +301,10 @@ class Future(torch.futures.Future[T]):
 
     def _wait_until_done(self, timeout: Timeout) -> None:
         limit = seconds(timeout)
-        if not self._promise.wait(math.inf if limit is None else limit):
+        if self._promise.wait(math.inf if limit is None else limit):
+            return
+        self._promise.note_await()
+        if not self._promise.outcome:
             raise TimeoutError(f"still waiting after {limit:g} s: {self!r}")
 
     def _read(self, reader: object) -> T:

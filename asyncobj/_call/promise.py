@@ -196,7 +196,10 @@ class Promise:
         return self.outcome is not None
 
     def note_await(self) -> None:
-        """A task is about to look for the outcome, and may then be cancelled at any time."""
+        """The program may give the call up at any time from now on, and never read the outcome.
+
+        That is so once a task has begun to await it, and once a wait for it has expired.
+        """
 
     def add_waker(self, wake: Callback) -> None:
         """Call `wake` after each change, on any thread. It must be safe to call it needlessly."""

@@ -120,7 +120,6 @@ class ReceiveCall(Call):
 
     def _fill_list(self, decided: Outcome) -> None:
         if self._filler.decide(_Filler.ARRIVAL) is _Filler.ARRIVAL:
-            self._readers.add(None)  # The program can read the list, even if it drops the future.
             self._use_up(decided)
 
     def _use_up(self, arrived: Outcome) -> Outcome:

@@ -255,19 +255,21 @@ async def test_a_gather_keeps_a_message_that_came_before_it_began(rank, size, wr
 
 
 @on_ranks(2)
-def test_a_list_that_is_filled_after_an_expired_wait_uses_its_message_up(rank, size):
+def test_after_an_expired_wait_a_list_is_filled_only_by_reading_its_future(rank, size):
+    channel = Channel(timeout=20)
     if rank == 1:
         until("expired")
-        return [asyncobj.send_object_list([text], 0) for text in ("first", "second")]
-    out = [None]
-    future = asyncobj.recv_object_list(out, 1, async_op=True)
-    with contextlib.suppress(TimeoutError):
-        future.wait(0.001)
+        return [asyncobj.send_object_list([text], 0) for text in ("first", "second", "third")]
+    dropped, kept = [None], [None]
+    futures = [asyncobj.recv_object_list(out, 1, async_op=True) for out in (kept, dropped)]
+    for position in (0, 1):
+        with contextlib.suppress(TimeoutError):
+            futures[position].wait(0.001)
     post("expired")
-    eventually(lambda: out == ["first"])
-    del future
-    asyncobj.recv_object_list(out, 1)
-    assert out == ["second"]
+    eventually(lambda: not channel.pending())
+    del futures[1]
+    assert futures[0].done() and (kept, dropped) == (["first"], [None])
+    assert [channel.recv(1).wait() for _ in range(2)] == [["second"], ["third"]]
 
 
 @on_ranks(1)
