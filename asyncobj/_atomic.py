@@ -17,8 +17,9 @@ Nor does it hold for `obj.__dict__.setdefault`, since the first read of `__dict_
 None of this holds without the GIL, and the library refuses to run there.
 """
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, filterfalse, islice, starmap
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -43,10 +44,38 @@ def single_step(function: Callable[..., object], *args: object) -> Iterator[obje
     The iterator gives up its arguments and calls the function in C, with no bytecode in between.
     So Ctrl-C cannot leave the step used up but not taken.
     """
-    return map(function, *[(arg,) for arg in args])
+    return starmap(function, [args])
 
 
 def run(steps: Iterator[object]) -> None:
     """Take those of the steps that no thread has taken yet."""
     for _ in steps:
         pass
+
+
+def store_result(
+    table: dict[T, Any], key: T, function: Callable[..., object], *args: object
+) -> None:
+    """Do `table[key] = function(*args)` for a built-in function, with no Ctrl-C in between."""
+    table.update(zip([key], single_step(function, *args), strict=False))
+
+
+def first(queue: Iterable[T]) -> T | None:
+    """Return the first item of a deque or a dict that other threads change, or None.
+
+    `next(iter(queue))` is two steps, and raises if the queue changes between them. A `chain` makes
+    its iterator only inside `next`.
+    """
+    return next(chain(queue), None)
+
+
+def front(queue: Iterable[T], count: int | None) -> list[T]:
+    """Return up to `count` first items of such a queue, as they were at one moment."""
+    items: list[T] = []
+    items.extend(islice(chain(queue), count))
+    return items
+
+
+def drop_if_empty(queues: dict[T, Any], key: T) -> None:
+    """Remove a key whose value is empty, with no chance for an item to be added in between."""
+    run(map(queues.pop, filterfalse(queues.get, (key,)), (None,)))

@@ -17,6 +17,8 @@ import torch._weights_only_unpickler
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
+from asyncobj import _atomic
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _torch: Any = torch
@@ -168,9 +170,10 @@ def completion_steps(
 
     Each read through torch then calls `on_read` first.
     """
-    set_on_read = NativeFuture._set_unwrap_func
-    steps = map(NativeFuture.set_result, [future], [value])
-    return steps if on_read is None else chain(map(set_on_read, [future], [on_read]), steps)
+    complete = _atomic.single_step(NativeFuture.set_result, future, value)
+    if on_read is None:
+        return complete
+    return chain(_atomic.single_step(NativeFuture._set_unwrap_func, future, on_read), complete)
 
 
 def future_of(work: dist.Work) -> "torch.futures.Future[Any] | None":
