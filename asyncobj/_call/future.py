@@ -1,4 +1,7 @@
-"""The reading end of a call: a torch future that can time out, be interrupted and be awaited."""
+"""The reading end of a call: a torch future that can time out, be interrupted and be awaited.
+
+Who may touch what: any thread may call any method. The state is all in the future's `Promise`.
+"""
 
 import asyncio
 import dataclasses
@@ -300,8 +303,8 @@ class Future(torch.futures.Future[T]):
         return self._promise.read(reader)  # type: ignore[return-value]
 
     def _wait_until_done(self, timeout: Timeout) -> None:
-        limit = seconds(timeout)
-        if self._promise.wait(math.inf if limit is None else limit):
+        limit = math.inf if timeout is None else seconds(timeout)
+        if self._promise.wait(limit):
             return
         self._promise.note_await()
         if not self._promise.outcome:

@@ -1,4 +1,7 @@
-"""Turns what a transport has brought into objects, under the caller's options and modes."""
+"""Turns what a transport has brought into objects, under the caller's options and modes.
+
+Who may touch what: any number of threads may call `Unpickling.run`, and one at a time loads.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -6,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from asyncobj import _atomic
 from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Into, Objects
@@ -26,18 +30,23 @@ END = object()  # This is what an empty message stands for. It ends a rank's str
 Contents = Mapping[int, Any]
 
 
-def load_plain(contents: Contents, options: Options) -> Objects | None:
+def load_plain(
+    contents: Contents, options: Options, max_bytes: int = load.LARGE_PICKLE
+) -> Objects | None:
     """Load small built-in data, which is safe on any thread. Return None for anything else."""
     objects: Objects = {}
-    nbytes, limit = 0, min(options.context.max_bytes, load.LARGE_PICKLE)
+    room = min(options.context.max_bytes, max_bytes)
     for src, content in contents.items():
-        if type(content) is not bytes or (nbytes := nbytes + len(content)) > limit:
+        if type(content) is not bytes:
             return None
         if not content:
             return {src: END}
-        if options.weights_only or (obj := inline.load_plain(content)) is inline.NOT_PLAIN:
+        room -= len(content)
+        if room < 0 or options.weights_only:
             return None
-        objects[src] = obj
+        obj = objects[src] = inline.load_plain(content)
+        if obj is inline.NOT_PLAIN:
+            return None
     return objects
 
 
@@ -60,7 +69,7 @@ class Unpickling(Promise):
         self._contents = contents
         self._combine = combine
         self._into = into
-        self._running: dict[str, object] = {}
+        self._runner: _atomic.Once[object] = _atomic.Once()  # It is cleared when that one leaves.
         options = call.options
         self.settings = options.map_location, options.pickle_module, call.caller.device_index
 
@@ -75,7 +84,7 @@ class Unpickling(Promise):
             return into.write.when_due(partial(self.run, may_import=False))
         runner = object()
         try:
-            if self._running.setdefault("runner", runner) is runner and not self.decided():
+            if self._runner.decide(runner) is runner and not self.decided():
                 self.settle(self._load(may_import))
         except BaseException as error:
             is_interruption = self.decided() or isinstance(error, KeyboardInterrupt)
@@ -84,8 +93,8 @@ class Unpickling(Promise):
                 raise  # This has interrupted a waiter, and is not the outcome.
             self.fail(detach(error))
         finally:
-            if self._running.get("runner") is runner:
-                self._running.clear()
+            if self._runner.peek() is runner:
+                self._runner.clear()
         if self.decided():
             if into:
                 into.write.end()
@@ -107,7 +116,8 @@ class Unpickling(Promise):
             encoded = {src: _segments(content) for src, content in self._contents.items()}
             sizes = {src: sum(map(len, segments)) for src, segments in encoded.items()}
             for src, nbytes in sizes.items():
-                if refusal := agreement.check_size(nbytes, request.context.max_bytes):
+                refusal = agreement.check_size(nbytes, request.context.max_bytes)
+                if refusal:
                     raise agreement.refusal_error(request, src, refusal)
             if self._calls_trace:
                 self._calls_trace.bytes_in = sum(sizes.values())

@@ -5,6 +5,7 @@ import numbers
 import pickle
 from dataclasses import dataclass
 from types import ModuleType
+from typing import overload
 
 import torch
 
@@ -32,6 +33,10 @@ class Options:
             raise ValueError("weights_only=True has its own loader and takes no pickle_module")
 
 
+@overload
+def seconds(timeout: None) -> None: ...
+@overload
+def seconds(timeout: float | datetime.timedelta) -> float: ...
 def seconds(timeout: Timeout) -> float | None:
     if timeout is None:
         return None

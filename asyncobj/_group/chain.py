@@ -67,13 +67,11 @@ class Chain:
         slots = self._comm.slots(action, [length for _, length in incoming])
         buffer, outgoing = self._agree_on_buffers(headers, incoming, sum(slots))
         works = self._comm.move(action, outgoing, buffer, slots)
-        contents: dict[int, Content] = {
-            src: Packed(nbytes, view[:length])
-            for src, (view, (nbytes, length)) in enumerate(
-                zip(buffer.split(slots), incoming, strict=True)
-            )
-            if nbytes
-        }
+        contents: dict[int, Content] = {}
+        for src, view in enumerate(buffer.split(slots)):
+            nbytes, length = incoming[src]
+            if nbytes:
+                contents[src] = Packed(nbytes, view[:length])
         return Launched(works, buffer.device, contents)
 
     def _incoming(self, headers: list[Header]) -> list[tuple[int, int]]:
@@ -103,16 +101,16 @@ class Chain:
             refusal = Refusal(length, out_of_memory=True)
         is_sure = sum(header.length for header in headers) <= SURE_BYTES
         is_sure &= max(h.nbytes for h in headers) <= min(h.max_bytes for h in headers)
-        error = refusal and agreement.refusal_error(self._request, src, refusal)
-        if (
-            not is_sure
-            and self._comm.share(torch.tensor([int(bool(error))], device=CPU)).cpu().any()
-        ):
+        error = agreement.refusal_error(self._request, src, refusal) if refusal else None
+        if not is_sure and self._is_true_on_any_rank(error is not None):
             shared = self._shared_failure(str(error or ""))
             error = error or shared
         if error:
             raise error
         return buffer, outgoing
+
+    def _is_true_on_any_rank(self, flag: bool) -> bool:
+        return bool(self._comm.share(torch.tensor([int(flag)], device=CPU)).cpu().any())
 
     def _payload_device(self, headers: list[Header]) -> torch.device:
         if self._comm.accelerator_serves and any(header.wants_device for header in headers):

@@ -99,14 +99,16 @@ class TaggedComm(Comm):
         slots: list[int],
     ) -> Sequence[dist.Work]:
         views = buffer.split(slots)
-        if (own := outgoing.get(self.rank, outgoing.get(EVERYONE))) is not None:
+        own = outgoing.get(self.rank, outgoing.get(EVERYONE))
+        if own is not None:
             views[self.rank].copy_(own)
         if action.operation.senders is Senders.ROOT and action.operation.receivers is Receivers.ALL:
             return self._relay(views[action.root], action.root)
         others = [(self.rank + step) % self.size for step in range(1, self.size)]
         works = [self._receive(views[src], src) for src in others if slots[src]]
         for dst in others:
-            if (data := outgoing.get(dst, outgoing.get(EVERYONE))) is not None:
+            data = outgoing.get(dst, outgoing.get(EVERYONE))
+            if data is not None:
                 works.append(self._send(data, dst))
         return works
 
@@ -124,4 +126,5 @@ class TaggedComm(Comm):
 
 
 def _is_all_gather(action: Collective) -> bool:
-    return action.operation[1:] == (Senders.ALL, Receivers.ALL)
+    operation = action.operation
+    return operation.senders is Senders.ALL and operation.receivers is Receivers.ALL

@@ -48,8 +48,11 @@ def fetch_message(comm: Comm, call: Call, src: int) -> Fetch:
         return comm.group.recv([tensor], src, _tag(comm))
 
     row = torch.zeros(len(Header._fields), dtype=torch.int64, device=comm.device)
-    # A timeout would close the user's backend, even if the receive had long been withdrawn.
-    receive(row).wait(*[gloo.FOREVER] if isinstance(comm, TaggedComm) else [])
+    if isinstance(comm, TaggedComm):
+        # A timeout would close the user's backend, even if the receive had long been withdrawn.
+        receive(row).wait(gloo.FOREVER)
+    else:
+        receive(row).wait()
     header = read_header(call.request, src, row.tolist())
     device = payload_device(call) if header.wants_device else comm.device
     refusal = agreement.check_size(header.nbytes, call.request.context.max_bytes)

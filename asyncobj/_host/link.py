@@ -1,6 +1,8 @@
 """One connection to one peer: frames out and frames in, without ever blocking.
 
 A link is always read, so a death shows at once and two senders never wait for each other.
+
+Only the I/O thread may touch anything here.
 """
 
 import errno

@@ -83,7 +83,8 @@ def received(request: Request, message: Message) -> Received:
     """Return what a receive gets from a message: its object by source, or else an error."""
     assert message.content is not None
     contents = {message.src: message.content}
-    if error := content_error(request, contents):
+    error = content_error(request, contents)
+    if error:
         return error
     if message.weights_only == request.weights_only:
         return contents

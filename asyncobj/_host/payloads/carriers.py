@@ -123,7 +123,8 @@ class FileCarrier(Carrier):
         return self._own_files.get((transfer, 0)) or cast(SharedFile, payload.file)
 
     def answered(self, transfer: int, start: int) -> None:
-        if file := self._own_files.pop((transfer, start), None):
+        file = self._own_files.pop((transfer, start), None)
+        if file:
             shared_files.recycle(file)
 
     def close(self) -> None:

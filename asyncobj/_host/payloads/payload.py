@@ -80,7 +80,8 @@ class HostPayload:
         if not (self._borrowed and source.is_cpu):
             return False
         start = source.data_ptr() - memory.address_of(self._views[0])
-        if is_borrowed := 0 <= start < self.nbytes:
+        is_borrowed = 0 <= start < self.nbytes
+        if is_borrowed:
             system.read_file(self._borrowed.descriptor, [target], start)
         return is_borrowed
 
@@ -125,7 +126,8 @@ def from_host(capture: Capture, copy: bool) -> HostPayload:
     fixed = [memoryview(chunk) for chunk in (*capture.chunks, *capture.blobs)]
     lent = [segment for segment in capture.segments if isinstance(segment, memoryview)]
     suits_a_file = (copy or not lent) and capture.nbytes >= shared_files.MIN_BYTES
-    if suits_a_file and (file := shared_files.write(fixed + lent)):
+    file = shared_files.write(fixed + lent) if suits_a_file else None
+    if file:
         payload = HostPayload(capture.sizes, [], file)
     else:
         payload = HostPayload(capture.sizes, fixed + ([memory.snapshot(*lent)] if copy else lent))

@@ -4,9 +4,12 @@ The sender writes a payload once, and each receiver reads it from a descriptor t
 link. That needs no special rights and no room in /dev/shm, and the kernel frees a file with the
 last process that holds it. Fresh pages cost more than the copy, so files are kept a while for
 reuse.
+
+Who may touch what: any thread may call `write`. The other functions are for the I/O thread.
 """
 
 import asyncio
+import contextlib
 import os
 import weakref
 from collections import defaultdict, deque
@@ -47,26 +50,31 @@ class _Files:
 def write(views: Sequence[memoryview], may_exceed_limit: bool = False) -> SharedFile | None:
     """Return a file that begins with these bytes, or None if none can be had."""
     pool, nbytes = shared(_Files), sum(map(len, views))
-    size_class = nbytes.bit_length()
     try:
-        try:
-            file = pool.free[size_class].pop()
-        except IndexError:
-            if len(pool.made) >= _MAX_FILES:
-                pool.free.clear()
-            if len(pool.made) >= _MAX_FILES and not may_exceed_limit:
-                return None
-            pool.made.add(file := SharedFile(system.create_memory_file()))
-            file.size_class = size_class
-        system.grow_memory_file(file.descriptor, nbytes)
-        system.write_file(file.descriptor, views, 0)
+        file = _take_file(pool, nbytes.bit_length(), may_exceed_limit)
+        if file:
+            system.grow_memory_file(file.descriptor, nbytes)
+            system.write_file(file.descriptor, views, 0)
     except OSError:
         return None
     return file
 
 
+def _take_file(pool: _Files, size_class: int, may_exceed_limit: bool) -> SharedFile | None:
+    with contextlib.suppress(IndexError):  # Checking first would race with other threads.
+        return pool.free[size_class].pop()
+    if len(pool.made) >= _MAX_FILES:
+        pool.free.clear()
+    if len(pool.made) >= _MAX_FILES and not may_exceed_limit:
+        return None
+    file = SharedFile(system.create_memory_file())
+    file.size_class = size_class
+    pool.made.add(file)
+    return file
+
+
 def recycle(file: SharedFile) -> None:
-    """Keep a file that is sent to no more ranks. This and `give_back` are for the I/O thread."""
+    """Keep a file that is sent to no more ranks."""
     file.is_due = bool(file.borrowers)
     if file.is_due:
         return

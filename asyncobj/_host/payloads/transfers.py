@@ -6,6 +6,8 @@ byte that was taken and uses another.
 
 A receiver that borrows wants the whole payload in one file. The transfer ends as soon as it has
 that file, but the sender leaves the file as it is until a second answer returns it.
+
+Only the I/O thread may touch anything here.
 """
 
 import enum
@@ -101,7 +103,8 @@ class Sender:
     def on_answer(self, answer: Answer) -> None:
         if answer.status == PieceStatus.RETURNED:
             return shared_files.give_back(self._lent.pop(answer.transfer))
-        if not (transfer := self._transfers.get(answer.transfer)):
+        transfer = self._transfers.get(answer.transfer)
+        if transfer is None:
             return  # The link has been lost.
         carrier = self._owner.carrier(transfer.kind)
         if answer.status == PieceStatus.BORROWED and isinstance(carrier, FileCarrier):
@@ -174,13 +177,15 @@ class Receiver:
         self._borrowing: dict[int, bool] = {}  # By transfer, with whether it has asked for a file.
 
     def on_manifest(self, manifest: Manifest) -> None:
-        if (max_bytes := self._owner.admit(manifest)) is None:
+        max_bytes = self._owner.admit(manifest)
+        if max_bytes is None:
             return
         sizes = wire.parse_numbers(manifest.data)
         refusal = agreement.check_size(sum(sizes), max_bytes)
         payload = HostPayload(sizes, [])
         try:
-            payload = payload if refusal else payloads.to_receive(sizes, manifest.blob_count)
+            if not refusal:
+                payload = payloads.to_receive(sizes, manifest.blob_count)
         except MemoryError:
             refusal = Refusal(sum(sizes), out_of_memory=True)
         addressed = AddressedPayload(manifest.channel, manifest.turn, manifest.src, payload)
@@ -231,8 +236,9 @@ class Receiver:
 
     def _borrow(self, piece: Piece, payload: HostPayload) -> None:
         answer = partial(shared(IoThread).post, partial(self._answer, piece, PieceStatus.RETURNED))
+        file = self._owner.link.files.popleft()
         try:
-            if not (file := self._owner.link.files.popleft()):
+            if file is None:
                 raise OSError("this process is out of descriptors")
             payload.borrow(file, answer)
         except OSError:  # The sender then takes another way.
