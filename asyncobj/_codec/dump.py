@@ -43,16 +43,16 @@ class Capture:
     change.
     """
 
-    nbytes = 0
-    is_plain = True  # Whether the pickle names no class or function.
-    chunks: Sequence[bytes] = ()
-    blobs: Sequence[bytes] = ()
-    batcher: batches.Batcher | None = None
-    _tensor_count = 0
-
     def __init__(self, max_bytes: float) -> None:
+        self.nbytes = 0
+        self.is_plain = True  # Whether the pickle names no class or function.
+        self.uses_accelerator = False  # Whether any segment is a tensor on one.
+        self.chunks: list[bytes] = []
+        self.blobs: Sequence[bytes] = ()
         self.segments: list[load.Segment] = []
+        self.batcher: batches.Batcher | None = None
         self._max_bytes = max_bytes
+        self._tensor_count = 0
         self._bundle: list[torch.Tensor] = []
         self._ids: dict[int, tuple[object, object]] = {}
 
@@ -60,39 +60,20 @@ class Capture:
     def sizes(self) -> list[int]:
         return [sum(map(len, self.chunks)), *map(len, self.blobs), *map(len, self.segments)]
 
-    @property
-    def uses_accelerator(self) -> bool:
-        return torch.Tensor in map(type, self.segments)
-
     def dump(self, obj: Any, module: ModuleType, weights_only: bool) -> None:
         if torch_private.in_dispatch_mode():
             with torch_private.without_dispatch_modes():
                 return self.dump(obj, module, weights_only)
-        each = type(obj) is Items
-        objects: Sequence[object] = list(obj.items) if each else (obj,)
-        written = [load.LIST_MARK + wire.pack_numbers([len(objects)])] if each else []
-        file = SimpleNamespace(write=written.append)
-        for item in objects:
-            if weights_only:  # Torch's restricted loader reads protocol 2 and nothing later.
-                self.is_plain = False
-                pickler: Any = _RestrictedPickler(file, 2)
-            else:
-                pickler = _pickler_for(module)(file, 5, buffer_callback=self._take_buffer)
-            pickler.capture = self
-            pickler.dump(item)
-            self._ids.clear()
-        self.chunks = chunks = list(map(bytes, written))
-        if len(written) > 1 and not weights_only:
-            self.blobs = blobs.extract(chunks)
-        if self.blobs or self.batcher:
-            prelude = pickle.dumps(
-                (len(self.blobs), self.batcher.batches if self.batcher else []), 5
-            )
-            chunks[:0] = load.PRELUDE_MARK, prelude
-            self._count(sum(map(len, self.blobs)))
-        if self._bundle:
-            self._close_bundle()
-        self._count(sum(map(len, chunks)))
+        if type(obj) is Items:
+            items = list(obj.items)
+            self.chunks.append(load.LIST_MARK + wire.pack_numbers([len(items)]))
+            for item in items:
+                self._pickle(item, module, weights_only)
+        else:
+            self._pickle(obj, module, weights_only)
+        if len(self.chunks) > 1 or self.batcher or self._bundle:
+            self._finish(weights_only)
+        self._count(sum(map(len, self.chunks)))
 
     def reduce(self, obj: Any) -> Any:
         """Return what pickle is to write for one of the special types."""
@@ -127,6 +108,30 @@ class Capture:
             self._ids[id(obj)] = obj, ("storage", key, data, dtype, not tensor.is_cpu)
         return self._ids[id(obj)][1]
 
+    def _pickle(self, obj: object, module: ModuleType, weights_only: bool) -> None:
+        file = SimpleNamespace(write=self.chunks.append)
+        if weights_only:  # Torch's restricted loader reads protocol 2 and nothing later.
+            self.is_plain = False
+            self._ids.clear()
+            pickler: Any = _RestrictedPickler(file, 2)
+        else:
+            pickler = _pickler_for(module)(file, 5, buffer_callback=self._take_buffer)
+        pickler.capture = self
+        pickler.dump(obj)
+
+    def _finish(self, weights_only: bool) -> None:
+        """Add what the loader needs for an object that has blobs, batches or a bundle."""
+        # Pickle writes a large buffer as it is, and the program may change that later.
+        self.chunks = list(map(bytes, self.chunks))
+        if not weights_only:
+            self.blobs = blobs.extract(self.chunks)
+        if self.blobs or self.batcher:
+            prelude = len(self.blobs), self.batcher.batches if self.batcher else []
+            self.chunks[:0] = load.PRELUDE_MARK, pickle.dumps(prelude, 5)
+            self._count(sum(map(len, self.blobs)))
+        if self._bundle:
+            self._close_bundle()
+
     def _data(self, tensor: torch.Tensor, nbytes: int, may_be_in_band: bool = True) -> load.Data:
         """Take a tensor's memory, and return what the pickle holds in its place."""
         address = _address(tensor) if nbytes else 0
@@ -137,6 +142,7 @@ class Capture:
         if is_on_host:
             self.segments.append(memory.window(address, nbytes, tensor.untyped_storage()))
             return None
+        self.uses_accelerator = True
         start = int(tensor.storage_offset()) * tensor.itemsize
         raw = memory.bytes_of(tensor.untyped_storage())[start : start + nbytes]
         if nbytes >= BUNDLE_BYTES or (self._bundle and raw.device != self._bundle[0].device):
