@@ -40,16 +40,15 @@ class Outcome(NamedTuple):
 
 
 class Promise:
-    # This is set once the decided outcome is ready to be read.
-    outcome: Outcome | None = None
-    trace: Trace | None = None
-    # This completes torch's side of the future, which runs callbacks that may be anyone's.
-    publisher: Callable[[Outcome], None] | None = None
     is_being_published = False  # While this is true, a worker keeps the future alive.
     is_cancellable = False
 
     def __init__(self, origin: object = None) -> None:
         """If there is an `origin`, a failure that nobody reads is logged under that name."""
+        self.outcome: Outcome | None = None  # This is set once the decided one is ready to be read.
+        self.trace: Trace | None = None
+        # This completes torch's side of the future, which runs callbacks that may be anyone's.
+        self.publisher: Callable[[Outcome], None] | None = None
         self._origin = origin
         self._pid = process.pid
         self._decision: _atomic.Once[Outcome] = _atomic.Once()
@@ -85,8 +84,11 @@ class Promise:
             self._wake()
         if self._listeners:
             self._notify()
-        if self.publisher:
-            self._publish_soon()
+        # Torch's callbacks may block, which must not hold up the work of a library thread.
+        if self.publisher and process.this_thread.is_the_librarys:
+            workers.submit(self._publish_on_worker)
+        elif self.publisher:
+            self.publish()
         return decided is outcome
 
     def succeed(self, value: object = None) -> bool:
@@ -222,7 +224,7 @@ class Promise:
         """Do whatever has been left to a waiting thread."""
 
     def _refuse_if_inherited(self) -> None:
-        if self.is_inherited():
+        if self._pid != process.pid:
             raise RuntimeError("this future belongs to the process that this one was forked from")
 
     def _block(self, give_up_at: float) -> None:
@@ -297,13 +299,6 @@ class Promise:
             except IndexError:  # Another thread has taken the last one.
                 return
             listener()
-
-    def _publish_soon(self) -> None:
-        # Torch's callbacks may block, which must not hold up the work of a library thread.
-        if io_thread.is_io_thread() or workers.is_worker():
-            workers.submit(self._publish_on_worker)
-        else:
-            self.publish()
 
     def _publish_on_worker(self) -> None:
         self.is_being_published = True

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from asyncobj._compat.system import Wakeup
-from asyncobj._runtime.process import logger
+from asyncobj._runtime.process import logger, this_thread
 
 Event = Callable[[], object]
 
@@ -83,6 +83,7 @@ class IoThread:
         self.post(lambda: None)
 
     def _run(self) -> None:
+        this_thread.is_the_librarys = True
         # A post that finds no wakeup starts a thread, which ends if this one still has the lock.
         # So this one must look at the inbox again after releasing it.
         while self._inbox and self._running.acquire(blocking=False):

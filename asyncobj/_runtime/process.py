@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +28,13 @@ inherited: list[object] = []
 
 _instances: dict[type, Any] = {}
 _exit_routines: list[Callable[[bool], None]] = []
+
+
+class _ThisThread(threading.local):
+    is_the_librarys = False  # Whether it is the I/O thread or a worker.
+
+
+this_thread = _ThisThread()
 
 
 def shared(cls: type[T]) -> T:

@@ -16,7 +16,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 
-from asyncobj._runtime.process import logger, shared
+from asyncobj._runtime.process import logger, shared, this_thread
 
 Function = Callable[[], object]
 
@@ -51,6 +51,7 @@ class _Pool:
             threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
 
     def _serve(self) -> None:
+        this_thread.is_the_librarys = True
         me = threading.current_thread()
         while job := self._next_of_burst(me) or self._wait_for_job(me):
             if self.blocking or (not self.is_watched and any(self._queues)):
