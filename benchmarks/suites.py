@@ -121,6 +121,39 @@ def idle(bench):
         yield f"every {pause * 1e3:g} ms", "x", {s: share(pause, *c) for s, c in sides.items()}
 
 
+def logging(bench):
+    """The CPU time of logging a mean at each step of 1 ms, beyond that of the steps themselves."""
+    channel, steps, loss = _channel(bench), 500, torch.ones((), device=bench.device)
+
+    def cpu_time(start, is_done):
+        dist.barrier(bench.control)
+        in_flight, began = deque(), time.process_time()
+        for _ in range(steps):
+            time.sleep(0.001)
+            in_flight.append(start())
+            while in_flight and (len(in_flight) > 8 or is_done(in_flight[0])):
+                in_flight.popleft().wait()
+        for handle in in_flight:
+            handle.wait()
+        return bench.slowest(time.process_time() - began) / steps
+
+    def mean_of(value):
+        return partial(channel.all_reduce, {"loss": value}, dist.ReduceOp.AVG), asyncobj.Future.done
+
+    finished = torch.futures.Future()
+    finished.set_result(None)
+    sides = {
+        "floor": (lambda: finished, torch.futures.Future.done),
+        "torch": (lambda: dist.all_reduce(loss.clone(), async_op=True), dist.Work.is_completed),
+        "a tensor": mean_of(loss),
+        "a float": mean_of(1.0),
+    }
+    rounds = [{side: cpu_time(*calls) for side, calls in sides.items()} for _ in range(3)]
+    extra = {side: statistics.median(r[side] - r["floor"] for r in rounds) for side in sides}
+    for case in ("a tensor", "a float"):
+        yield case, "s", {"torch": extra["torch"], "asyncobj": extra[case]}
+
+
 def objects(bench):
     """all_gather_object on each kind of object."""
     for name, make in OBJECTS.items():
@@ -157,8 +190,10 @@ def operations(bench):
 
 def sweep(bench):
     """Every call from 8 bytes to 256 MiB, as a tensor and as plain bytes."""
+    powers = [2**power for power in (3, 10, 13, 16, 18, 19, 20, 21, 22, 24, 26, 28)]
+    just_above_inline = 320 * 1024
     for kind in ("tensor", "bytes"):
-        for nbytes in [8, *(2**power for power in (10, 13, 16, 18, 20, 22, 24, 26, 28))]:
+        for nbytes in sorted([*powers, just_above_inline]):
             tensor = torch.ones(nbytes, dtype=torch.uint8, device=bench.device)
             obj = tensor if kind == "tensor" else b"x" * nbytes
             for operation in ("all_gather", "gather", "broadcast", "scatter", "round_trip"):
@@ -462,6 +497,9 @@ def startup(bench):
 def machines(bench):
     """Two equal machines, as network namespaces on a 1 Gbit/s cable (needs root)."""
     half = bench.size // 2
+    yield f"all_gather, a 4-key dict, 2 x {half}", "s", _race_all_gather(bench, workloads.small)
+    if not bench.wants("KiB"):
+        return
     for operation, nbytes, crossings in [
         ("all_gather", 4 * MIB, bench.size),
         ("broadcast", 16 * MIB, 1),
@@ -484,6 +522,7 @@ def machines(bench):
 SUITES = {
     forms: (2, 4),
     idle: (2,),
+    logging: (2,),
     objects: (2, 4),
     operations: (2,),
     overlap: (4,),
