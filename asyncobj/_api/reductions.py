@@ -64,6 +64,11 @@ def combiner(op: Op) -> Callable[[Objects], object]:
     return lambda objects: functools.reduce(function, objects.values())
 
 
+def is_built_in(op: Op) -> bool:
+    """Return whether an op runs none of the user's code when it is given built-in data."""
+    return op is operator.add or isinstance(op, (ReduceOp.RedOpType, ReduceOp))
+
+
 def name_of(op: Op) -> str:
     """Return a ReduceOp's name, or "" for a function. A ReduceOp is callable too."""
     if isinstance(op, ReduceOp.RedOpType):

@@ -22,13 +22,17 @@ class Into(NamedTuple):
 
 
 class Builder(NamedTuple):
-    """`build` may run on any thread and more than once. `combine` runs once, with unpickling."""
+    """`build` may run on any thread and more than once. `combine` runs once, with unpickling.
+
+    A built-in `combine` has no side effect on built-in data, so for that it runs as `build` does.
+    """
 
     build: Callable[[Request, Objects], Outcome]
     combine: Callable[[Objects], object] | None = None
     sources: Iterable[int] | None = None  # The ranks whose objects it needs, if not all.
     decodes: bool = True  # If not, `build` gets the objects as they have come.
     into: Into | None = None
+    is_built_in: bool = False
 
 
 def constant(value: object) -> Builder:
@@ -42,8 +46,10 @@ ENCODED = ONE._replace(decodes=False)
 ONE_WITH_SOURCE = Builder(lambda _, objects: Outcome(next(iter(objects.items()))))
 
 
-def reduction(combine: Callable[[Objects], object], sources: range | None = None) -> Builder:
-    return Builder(ONE.build, combine, sources)
+def reduction(
+    combine: Callable[[Objects], object], is_built_in: bool, sources: range | None = None
+) -> Builder:
+    return Builder(ONE.build, combine, sources, is_built_in=is_built_in)
 
 
 def fill(out: MutableSequence[object]) -> Builder:
