@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, jobs, services, sessions
+from asyncobj._api import actions, checks, jobs, services, sessions
 from asyncobj._api.broadcasting import broadcast_into
 from asyncobj._api.checks import Device
 from asyncobj._api.handle import (
@@ -21,24 +21,15 @@ from asyncobj._api.handle import (
     context_for,
     handle_for,
 )
-from asyncobj._api.reductions import Op, combiner, name_of
-from asyncobj._api.start import (
-    Checked,
-    collective,
-    receive_action,
-    receive_any_action,
-    send_action,
-    start,
-    start_receive,
-)
+from asyncobj._api.reductions import Op, combiner, is_built_in, name_of
+from asyncobj._api.turn import ReceiveTurn, SendTurn, Turn
 from asyncobj._call import results
 from asyncobj._call.future import Future
 from asyncobj._call.options import Options, Timeout, seconds
 from asyncobj._call.results import Builder
-from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol import operations as table
-from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Send
+from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Collective
 from asyncobj._services.collector import Collector
 from asyncobj._services.jobs.sharing import Share
 from asyncobj._services.jobs.streaming import Stream
@@ -131,7 +122,9 @@ class Channel(ChannelBase):
             0
         """
         group = self._handle.resolve_group()
-        return 0 if group is None else -1 if checks.is_non_member(group) else group.rank()
+        if group is None:
+            return 0
+        return -1 if checks.is_non_member(group) else group.rank()
 
     @property
     def size(self) -> int:
@@ -142,7 +135,9 @@ class Channel(ChannelBase):
             1
         """
         group = self._handle.resolve_group()
-        return 1 if group is None else -1 if checks.is_non_member(group) else group.size()
+        if group is None:
+            return 1
+        return -1 if checks.is_non_member(group) else group.size()
 
     @property
     def members(self) -> list[int]:
@@ -381,15 +376,16 @@ class Channel(ChannelBase):
             >>> channel.recv(0).wait()
             'hello'
         """
-
-        def address(handle: Handle, session: Session) -> Send:
-            return send_action(handle, session, peer, tag)
-
-        def check(handle: Handle, session: Session) -> Checked:
-            action = address(handle, session)
-            return action, {action.peer: obj}, results.NOTHING
-
-        return start(self, "send", timeout, check, forfeit=address)
+        turn = SendTurn(self, "send", actions.PeerAddress(peer, tag))
+        try:
+            session = turn.open()
+            if session is None:
+                return turn.skip()
+            action = turn.action()
+            return turn.start(action, {action.peer: obj}, results.NOTHING, timeout)
+        except BaseException as error:
+            turn.abandon(error)
+            raise
 
     def recv(self, peer: int, tag: int = 0, *, timeout: Timeout = None) -> Future[Any]:
         """Receive the next object from one rank. A deadline or a cancelled await loses nothing.
@@ -412,11 +408,16 @@ class Channel(ChannelBase):
             >>> received.wait()
             'hello'
         """
-
-        def check(handle: Handle, session: Session) -> Checked:
-            return receive_action(handle, session, peer, tag), {}, results.ONE
-
-        return start_receive(self, "recv", timeout, check)
+        turn = ReceiveTurn(self, "recv")
+        try:
+            session = turn.open()
+            if session is None:
+                return turn.skip()
+            action = actions.receive(turn.handle, session, peer, tag)
+            return turn.start(action, {}, results.ONE, timeout)
+        except BaseException as error:
+            turn.abandon(error)
+            raise
 
     def recv_any(self, tag: int = 0, *, timeout: Timeout = None) -> Future[tuple[int, Any]]:
         """Receive the object that arrived first, from whichever rank.
@@ -438,12 +439,16 @@ class Channel(ChannelBase):
             >>> channel.recv_any().wait()
             (0, 'hello')
         """
-
-        def check(handle: Handle, session: Session) -> Checked:
-            action = receive_any_action(handle, session, tag)
-            return action, {}, results.ONE_WITH_SOURCE
-
-        return start_receive(self, "recv_any", timeout, check)
+        turn = ReceiveTurn(self, "recv_any")
+        try:
+            session = turn.open()
+            if session is None:
+                return turn.skip()
+            action = actions.receive_any(turn.handle, session, tag)
+            return turn.start(action, {}, results.ONE_WITH_SOURCE, timeout)
+        except BaseException as error:
+            turn.abandon(error)
+            raise
 
     def collector(
         self, root: int = 0, *, max_buffered: int | None = None, timeout: Timeout = None
@@ -667,21 +672,34 @@ class Channel(ChannelBase):
     def _collective(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder
     ) -> Future[Any]:
-        def check(_: Handle, session: Session) -> Checked:
-            return collective(session, row, obj, root, builder)
-
-        return start(self, row.name, timeout, check)
+        turn = Turn(self, row.name)
+        try:
+            session = turn.open()
+            if session is None:
+                return turn.skip()
+            root = checks.index(root, "root", session.size)
+            objects = actions.objects_of(session, row, obj, root)
+            return turn.start(Collective(row, root), objects, builder, timeout)
+        except BaseException as error:
+            turn.abandon(error)
+            raise
 
     def _reduction(
         self, row: table.Operation, obj: object, root: int, timeout: Timeout, op: Op
     ) -> Future[Any]:
-        def check(handle: Handle, session: Session) -> Checked:
+        turn = Turn(self, row.name)
+        try:
+            session = turn.open()
+            if session is None:
+                return turn.skip()
             sources = range(session.rank + 1) if row is table.SCAN else None
-            builder = results.reduction(combiner(op), sources)
-            action, objects, _ = collective(session, row, obj, root, builder)
-            return action._replace(op=name_of(op)), objects, builder
-
-        return start(self, row.name, timeout, check)
+            builder = results.reduction(combiner(op), is_built_in(op), sources)
+            root = checks.index(root, "root", session.size)
+            objects = actions.objects_of(session, row, obj, root)
+            return turn.start(Collective(row, root, op=name_of(op)), objects, builder, timeout)
+        except BaseException as error:
+            turn.abandon(error)
+            raise
 
 
 @eager

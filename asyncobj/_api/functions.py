@@ -5,27 +5,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from asyncobj._api import checks
+from asyncobj._api import actions, checks
 from asyncobj._api.channel import Channel
 from asyncobj._api.checks import Device
-from asyncobj._api.handle import Handle
-from asyncobj._api.start import (
-    Checked,
-    collective,
-    receive_action,
-    receive_any_action,
-    send_action,
-    start,
-    start_receive,
-)
+from asyncobj._api.turn import ReceiveTurn, SendTurn, Turn
 from asyncobj._call import results
 from asyncobj._call.future import Future
 from asyncobj._call.options import Timeout
-from asyncobj._call.session import Session
 from asyncobj._codec.dump import Items
-from asyncobj._host.connect.jobs import is_registered
 from asyncobj._protocol import operations as table
-from asyncobj._protocol.requests import EVERYONE, Collective, Send
+from asyncobj._protocol.requests import EVERYONE, Collective
 
 Group = dist.ProcessGroup | Channel | None
 
@@ -64,13 +53,18 @@ def all_gather_object(
         >>> future.wait()
         [{'loss': 0.5}]
     """
-
-    def check(handle: Handle, session: Session) -> Checked:
+    turn = Turn(group, "all_gather_object")
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op)
         builder = results.fill(checks.output_list(object_list, "object_list", session.size))
-        return collective(session, table.ALL_GATHER, obj, 0, builder)
-
-    overrides = weights_only, map_location, None
-    return start(group, "all_gather_object", timeout, check, async_op, overrides)
+        action, overrides = Collective(table.ALL_GATHER), (weights_only, map_location, None)
+        result = turn.start(action, {EVERYONE: obj}, builder, timeout, async_op, overrides)
+        return result if async_op else None
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def gather_object(
@@ -107,26 +101,19 @@ def gather_object(
         >>> out
         ['mine']
     """
-
-    def check(handle: Handle, session: Session) -> Checked:
-        root, builder = _group_rank(handle, session, "dst", dst, group_dst), results.NOTHING
-        if session.rank == root:
-            if object_gather_list is None or operator.length_hint(object_gather_list, 1) == 0:
-                raise ValueError(
-                    "object_gather_list must be given on the destination rank (Argument "
-                    "``gather_list`` must be specified on destination rank.)"
-                )
-            out = checks.output_list(object_gather_list, "object_gather_list", session.size)
-            builder = results.fill(out)
-        elif object_gather_list:
-            raise ValueError(
-                "object_gather_list must not be given on other ranks than dst (Argument "
-                "``gather_list`` must NOT be specified on non-destination ranks.)"
-            )
-        return collective(session, table.GATHER, obj, root, builder)
-
-    overrides = weights_only, map_location, None
-    return start(group, "gather_object", timeout, check, async_op, overrides)
+    turn = Turn(group, "gather_object")
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op)
+        root = actions.group_rank(turn.handle, session, "dst", dst, group_dst)
+        builder = _gather_builder(object_gather_list, session.rank == root, session.size)
+        action, overrides = Collective(table.GATHER, root), (weights_only, map_location, None)
+        result = turn.start(action, {root: obj}, builder, timeout, async_op, overrides)
+        return result if async_op else None
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def broadcast_object_list(
@@ -161,21 +148,26 @@ def broadcast_object_list(
         >>> settings = [{"lr": 0.1}, "run 7"]
         >>> broadcast_object_list(settings, src=0)
     """
-
-    def check(handle: Handle, session: Session) -> Checked:
-        root = _group_rank(handle, session, "src", src, group_src)
-        action = Collective(table.BROADCAST, root, keeps_own=False)
+    turn = Turn(group, "broadcast_object_list")
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op)
+        root = actions.group_rank(turn.handle, session, "src", src, group_src)
+        objects = {}
         if session.rank == root:
-            return (
-                action,
-                {EVERYONE: Items(checks.input_list(object_list))},
-                results.constant(object_list),
-            )
-        out = checks.output_list(object_list, "object_list", 0)
-        return action, {}, results.replace_items(out, lambda _: out)
-
-    overrides = weights_only, map_location, device
-    return start(group, "broadcast_object_list", timeout, check, async_op, overrides)
+            objects[EVERYONE] = Items(checks.input_list(object_list))
+            builder = results.constant(object_list)
+        else:
+            out = checks.output_list(object_list, "object_list", 0)
+            builder = results.replace_items(out, lambda _: out)
+        action = Collective(table.BROADCAST, root, keeps_own=False)
+        overrides = weights_only, map_location, device
+        result = turn.start(action, objects, builder, timeout, async_op, overrides)
+        return result if async_op else None
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def scatter_object_list(
@@ -212,9 +204,12 @@ def scatter_object_list(
         >>> out
         ['for rank 0']
     """
-
-    def check(handle: Handle, session: Session) -> Checked:
-        root = _group_rank(handle, session, "src", src, group_src)
+    turn = Turn(group, "scatter_object_list")
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op)
+        root = actions.group_rank(turn.handle, session, "src", src, group_src)
         out = scatter_object_output_list
         if not isinstance(out, list) or not out:
             raise ValueError(
@@ -222,11 +217,13 @@ def scatter_object_list(
             )
         if session.rank == root and scatter_object_input_list is None:
             raise ValueError("source rank must provide non-None scatter_object_input_list")
-        builder = results.fill(out)
-        return collective(session, table.SCATTER, scatter_object_input_list, root, builder)
-
-    overrides = weights_only, map_location, None
-    return start(group, "scatter_object_list", timeout, check, async_op, overrides)
+        objects = actions.objects_of(session, table.SCATTER, scatter_object_input_list, root)
+        action, overrides = Collective(table.SCATTER, root), (weights_only, map_location, None)
+        result = turn.start(action, objects, results.fill(out), timeout, async_op, overrides)
+        return result if async_op else None
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def send_object_list(
@@ -263,19 +260,18 @@ def send_object_list(
         >>> recv_object_list([None], src=0)
         0
     """
-
-    def address(handle: Handle, session: Session) -> Send:
-        if dst is None and group_dst is None:
-            raise ValueError("give dst or group_dst (Must specify global_rank or group_rank)")
-        peer = _group_rank(handle, session, "dst", dst, group_dst)
-        return send_action(handle, session, peer, 0)
-
-    def check(handle: Handle, session: Session) -> Checked:
-        action = address(handle, session)
-        return action, {action.peer: Items(checks.input_list(object_list))}, results.NOTHING
-
-    overrides = weights_only, None, device
-    return start(group, "send_object_list", timeout, check, async_op, overrides, address)
+    turn = SendTurn(group, "send_object_list", actions.TorchAddress(dst, group_dst))
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op)
+        action = turn.action()
+        objects = {action.peer: Items(checks.input_list(object_list))}
+        overrides = weights_only, None, device
+        return turn.start(action, objects, results.NOTHING, timeout, async_op, overrides)
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def recv_object_list(
@@ -314,35 +310,36 @@ def recv_object_list(
         >>> recv_object_list(out), out
         (0, ['hello'])
     """
-
-    def check(handle: Handle, session: Session) -> Checked:
+    turn = ReceiveTurn(group, "recv_object_list")
+    try:
+        session = turn.open()
+        if session is None:
+            return turn.skip(async_op, result=-1)
         if src is None and group_src is None:
-            action = receive_any_action(handle, session, 0)
+            action = actions.receive_any(turn.handle, session, 0)
         else:
-            peer = _group_rank(handle, session, "src", src, group_src)
-            action = receive_action(handle, session, peer, 0)
+            peer = actions.group_rank(turn.handle, session, "src", src, group_src)
+            action = actions.receive(turn.handle, session, peer, 0)
         out = checks.output_list(object_list, "object_list", 0)
-        return action, {}, results.replace_items(out, session.global_ranks.__getitem__)
+        builder = results.replace_items(out, session.global_ranks.__getitem__)
+        overrides = weights_only, map_location, device
+        return turn.start(action, {}, builder, timeout, async_op, overrides)
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
-    overrides = weights_only, map_location, device
-    return start_receive(group, "recv_object_list", timeout, check, async_op, overrides, -1)
 
-
-def _group_rank(handle: Handle, session: Session, name: str, rank: Any, group_rank: Any) -> int:
-    """Return the rank within the group that `src` or `dst`, or its `group_` form, means."""
-    if group_rank is not None:
-        if rank is not None:
-            raise ValueError(
-                f"give {name} or group_{name}, not both (Can't specify both group_rank and "
-                "global_rank)"
-            )
-        return checks.index(group_rank, f"group_{name}", session.size)
-    group = handle.group
-    if group is not None and session.origin != id(group):  # Torch knows no group from `shrink`.
-        if (rank or 0) not in session.global_ranks:
-            raise ValueError(f"{name}={rank or 0} is not among the ranks {session.global_ranks}")
-        return session.global_ranks.index(rank or 0)
-    if group not in (None, dist.group.WORLD) and (rank is not None or is_registered(group)):
-        assert group
-        rank = dist.get_group_rank(group, rank or 0)
-    return checks.index(0 if rank is None else rank, name, session.size)
+def _gather_builder(out: list[Any] | None, is_root: bool, size: int) -> results.Builder:
+    if is_root and (out is None or operator.length_hint(out, 1) == 0):
+        raise ValueError(
+            "object_gather_list must be given on the destination rank (Argument "
+            "``gather_list`` must be specified on destination rank.)"
+        )
+    if is_root:
+        return results.fill(checks.output_list(out, "object_gather_list", size))
+    if out:
+        raise ValueError(
+            "object_gather_list must not be given on other ranks than dst (Argument "
+            "``gather_list`` must NOT be specified on non-destination ranks.)"
+        )
+    return results.NOTHING

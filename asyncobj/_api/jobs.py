@@ -5,15 +5,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from asyncobj._api import checks
-from asyncobj._api.handle import ChannelBase, Handle, handle_for
+from asyncobj._api import actions, checks
+from asyncobj._api.handle import ChannelBase, handle_for
 from asyncobj._api.item_checksum import checksum_of
-from asyncobj._api.start import Checked, new_context, start_service
+from asyncobj._api.turn import OpeningTurn
 from asyncobj._call import results
-from asyncobj._call.call import Call
 from asyncobj._call.future import Future
 from asyncobj._call.options import Timeout
-from asyncobj._call.session import Session
 from asyncobj._protocol import operations
 from asyncobj._protocol.requests import EVERYONE, Collective
 from asyncobj._services.jobs import running
@@ -30,13 +28,14 @@ Options = tuple[int | None, bool, int]
 
 
 def share(channel: ChannelBase, items: Sequence[T], timeout: Timeout) -> Share[T]:
-    def check(_: Handle, __: Session) -> Terms:
-        return Terms(0, _length(items), is_share=True, chunksize=1)
-
-    def run(job: Job) -> Share[T]:
-        return Share(_by_position(items), job)
-
-    return _start(channel, operations.SHARE, timeout, check, run, items)
+    turn = _JobTurn(channel, operations.SHARE)
+    try:
+        turn.open_for_job()
+        terms = Terms(0, _length(items), is_share=True, chunksize=1)
+        return Share(_by_position(items), turn.start_job(terms, timeout, items))
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def map_items(
@@ -48,18 +47,19 @@ def map_items(
     options: Options,
     timeout: Timeout,
 ) -> Future[Any]:
-    def check(_: Handle, session: Session) -> Terms:
+    turn = _JobTurn(channel, operations.MAP)
+    try:
+        size = turn.open_for_job()
         if not callable(fn) or not (progress is None or callable(progress)):
             raise TypeError(f"fn and progress must be functions, not {fn!r} and {progress!r}")
         if inspect.iscoroutinefunction(fn):
             raise TypeError(running.NEEDS_ASYNC_FOR)
-        rank = EVERYONE if root is None else checks.index(root, "root", session.size)
-        return _terms(rank, _length(items), options)
-
-    def run(job: Job) -> Future[Any]:
+        rank = EVERYONE if root is None else checks.index(root, "root", size)
+        job = turn.start_job(_terms(rank, _length(items), options), timeout, items)
         return run_map(fn, _by_position(items), progress, job)
-
-    return _start(channel, operations.MAP, timeout, check, run, items)
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
 
 def imap(
@@ -72,59 +72,67 @@ def imap(
     options: Options,
     timeout: Timeout,
 ) -> Stream[Any]:
-    def check(handle: Handle, session: Session) -> Terms:
+    turn = _JobTurn(channel, operations.IMAP)
+    try:
+        size = turn.open_for_job()
         if not (fn is None or callable(fn)):
             raise TypeError(f"fn must be a function or None, not {fn!r}")
         checks.at_least(concurrency, "concurrency", 1)
-        rank = checks.index(root, "root", session.size)
+        rank = checks.index(root, "root", size)
         is_iterable = any(hasattr(items, name) for name in ("__iter__", "__aiter__", "__getitem__"))
-        if rank == session.rank and not is_iterable:
+        if rank == turn.session.rank and not is_iterable:
             raise TypeError(f"the root's items must be iterable, unlike a {type(items).__name__}")
-        return _terms(rank, None, options)._replace(
-            max_buffered=handle.options.context.max_buffered
-        )
-
-    def run(job: Job) -> Stream[Any]:
+        max_buffered = turn.handle.options.context.max_buffered
+        terms = _terms(rank, None, options)._replace(max_buffered=max_buffered)
+        job = turn.start_job(terms, timeout, has_function=fn is not None)
         return Stream(Streaming(job, fn, items, bool(ordered), concurrency))
+    except BaseException as error:
+        turn.abandon(error)
+        raise
 
-    return _start(channel, operations.IMAP, timeout, check, run, has_function=fn is not None)
 
+class _JobTurn(OpeningTurn):
+    _terms: Terms
+    _job: Job | None = None
 
-def _start(
-    channel: ChannelBase,
-    operation: operations.Operation,
-    timeout: Timeout,
-    check: Callable[[Handle, Session], Terms],
-    run: Callable[[Job], T],
-    common_items: object = None,
-    has_function: bool = True,
-) -> T:
-    checked: list[Terms] = []
-    jobs: list[Job] = []
+    def __init__(self, channel: ChannelBase, operation: operations.Operation) -> None:
+        # This refusal takes no turn, since the ranks run different numbers of items.
+        handle = handle_for(channel)
+        session = handle.open() if running.is_inside_function() else None
+        if session:
+            running.refuse_nesting(session, handle.options.context.name, operation.name)
+        super().__init__(channel, operation.name)
+        self._operation = operation
 
-    def check_opening(handle: Handle, session: Session) -> Checked:
-        context = new_context(handle, session, operation.name, has_records=True)
-        checked.append(terms := check(handle, session))
-        action = Collective(operation, terms.root, opens=context, length=terms.length)
-        if operation is operations.IMAP:
-            return action, {EVERYONE: has_function}, results.LIST
-        return action._replace(checksum=checksum_of(common_items)), {}, results.NOTHING
+    def open_for_job(self) -> int:
+        """Return the number of ranks."""
+        session, name = self.open_for_service(), self._operation.name
+        self._context = actions.new_context(self.handle, session, name, has_records=True)
+        return session.size
 
-    def job_of(opening: Call) -> Job:
-        if not jobs:
-            jobs.append(Job(opening, checked[0]._replace(root=max(checked[0].root, 0))))
-        return jobs[0]
+    def start_job(
+        self, terms: Terms, timeout: Timeout, items: object = None, has_function: bool = True
+    ) -> Job:
+        """`items` are those that every rank has."""
+        self._terms = terms._replace(root=max(terms.root, 0))
+        action = Collective(self._operation, terms.root, opens=self._context, length=terms.length)
+        if self._operation is operations.IMAP:
+            opening = self.commit(action, {EVERYONE: has_function}, results.LIST, timeout)
+        else:
+            action = action._replace(checksum=checksum_of(items))
+            opening = self.commit(action, {}, results.NOTHING, timeout)
+        self._job = Job(opening, self._terms)
+        return self._job
 
-    def give_up(opening: Call, error: BaseException) -> None:
-        (job := job_of(opening)).open(at_exit=lambda: None)
-        job.leave() if job.terms.is_share else job.stop(error)
-
-    # This refusal takes no turn, since the ranks run different numbers of items.
-    if running.is_inside_function() and (session := handle_for(channel).open()):
-        running.refuse_nesting(session, handle_for(channel).options.context.name, operation.name)
-    return start_service(
-        channel, operation.name, timeout, check_opening, lambda call: run(job_of(call)), give_up
-    )
+    def abandon(self, error: BaseException) -> None:
+        super().abandon(error)
+        if self.opening:  # The other ranks may have begun the job, and would wait for this one.
+            job = self._job or Job(self.opening, self._terms)
+            job.open(at_exit=lambda: None)
+            if job.terms.is_share:
+                job.leave()
+            else:
+                job.stop(error)
 
 
 def _terms(root: int, length: int | None, options: Options) -> Terms:

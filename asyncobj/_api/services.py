@@ -1,18 +1,16 @@
 """Checks the arguments of `collector`, `latest`, `stacks` and `shrink`, and starts each."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 
-from asyncobj._api import checks, sessions
+from asyncobj._api import actions, checks, sessions
 from asyncobj._api.handle import ChannelBase, Handle, handle_for
-from asyncobj._api.start import Checked, new_context, start_service
+from asyncobj._api.turn import OpeningTurn
 from asyncobj._call import results
-from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.session import Session
@@ -31,33 +29,38 @@ _SHRINK_TIMEOUT = 30.0
 def collector(
     channel: ChannelBase, root: int, max_buffered: int | None, timeout: Timeout
 ) -> Collector[Any]:
-    def check(handle: Handle, session: Session) -> Checked:
-        bound = checks.byte_count(
-            math.inf if max_buffered is None else max_buffered, "max_buffered"
+    turn = OpeningTurn(channel, "collector")
+    try:
+        session = turn.open_for_service()
+        bound = (
+            math.inf if max_buffered is None else checks.byte_count(max_buffered, "max_buffered")
         )
-        context = new_context(handle, session, "collector", bound)
+        context = actions.new_context(turn.handle, session, "collector", bound)
         rank = checks.index(root, "root", session.size)
-        return Collective(operations.COLLECTOR, rank, opens=context), {}, results.NOTHING
-
-    return start_service(channel, "collector", timeout, check, Collector, streams.abort)
+        action = Collective(operations.COLLECTOR, rank, opens=context)
+        return Collector(turn.commit(action, {}, results.NOTHING, timeout))
+    except BaseException as error:
+        turn.abandon(error)
+        if turn.opening:  # The other ranks may have opened it, and would wait for this one.
+            streams.abort(turn.opening, error)
+        raise
 
 
 def latest(channel: ChannelBase, root: int, timeout: Timeout) -> Latest[Any]:
-    ends_of = functools.cache(Ends)
-
-    def check(handle: Handle, session: Session) -> Checked:
-        context = new_context(handle, session, "latest", has_records=True)
+    turn, ends = OpeningTurn(channel, "latest"), None
+    try:
+        session = turn.open_for_service()
+        context = actions.new_context(turn.handle, session, "latest", has_records=True)
         context.borrows = True
         rank = checks.index(root, "root", session.size)
-        return Collective(operations.LATEST, rank, opens=context), {}, results.NOTHING
-
-    def run(opening: Call) -> Latest[Any]:
-        return Latest(ends_of(opening))
-
-    def give_up(opening: Call, _: BaseException) -> None:
-        ends_of(opening).close()
-
-    return start_service(channel, "latest", timeout, check, run, give_up)
+        action = Collective(operations.LATEST, rank, opens=context)
+        ends = Ends(turn.commit(action, {}, results.NOTHING, timeout))
+        return Latest(ends)
+    except BaseException as error:
+        turn.abandon(error)
+        if turn.opening:
+            (ends or Ends(turn.opening)).close()
+        raise
 
 
 @eager
