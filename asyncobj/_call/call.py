@@ -7,6 +7,10 @@ The transport then moves the sizes and the payloads, and ends with `deliver`.
 Small built-in data is loaded on the thread that delivers it, since that runs none of the user's
 code. A blocking collective unpickles anything else on its caller's thread, as torch's does. Other
 calls use a worker.
+
+Who may touch what: only the caller runs `submit`, `commit` and `abandon`. A waiter and the
+transport's thread may both `deliver`, at once or in turn. They have the same contents, and the
+first outcome to be decided stands. The user's code runs inside an `Unpickling`, and so only once.
 """
 
 import threading
@@ -21,6 +25,7 @@ from asyncobj._call.options import Options
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import NOTHING, Builder, Objects
 from asyncobj._call.session import Session
+from asyncobj._codec import load
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import devices, python_private
 from asyncobj._errors import ClosedError, name_ranks
@@ -32,24 +37,18 @@ from asyncobj._protocol.requests import (
     Received,
     Request,
 )
+from asyncobj._protocol.tickets import Ticket
 from asyncobj._runtime import call_site, trace, workers
 from asyncobj._runtime.failures import Failed, describe, detach
 
 _IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is importing.
+_MAX_COMBINED_HERE = 2**14  # So many bytes of numbers are reduced in a millisecond or two.
 
 
 class Call(Promise):
-    phase = "sizes"
-    is_forfeit = False  # Whether it only tells other ranks that this one has failed.
     is_owed = True  # Whether other ranks count on it, so that `close` waits for it.
     is_listed = True  # Whether `Channel.pending` shows it.
-    # These three are the transport's notes. It changes the rest only through methods.
-    is_started = False  # An interrupted call submits again, and then this tells the two apart.
-    is_written = False  # Whether its caller has sent its first frames.
-    is_delivered_early = False  # Whether a waiter has delivered its result.
 
-    _is_committed = False
-    _is_released = False  # Whether the transport has let go of the call and of its memory.
     _unpickles_on_waiter = False
     _is_awaited = False
 
@@ -77,6 +76,13 @@ class Call(Promise):
         self.options = options
         self.caller = caller or devices.caller()
         self.is_blocking = is_blocking
+        self.phase = "sizes"
+        self.is_forfeit = False  # Whether it only tells other ranks that this one has failed.
+        # These two are the transport's notes. It changes the rest only through methods.
+        self.ticket: Ticket | None = None
+        self.is_started = False  # An interrupted call submits again, and this tells the two apart.
+        self._is_committed = False
+        self._is_released = False  # Whether the transport has let go of it and of its memory.
         self._builder = builder
         self._unpickling: _atomic.Once[Unpickling] = _atomic.Once()
         self._thread = threading.get_ident()
@@ -102,6 +108,8 @@ class Call(Promise):
         self.commit(contribution)
 
     def encode(self, objects: Mapping[int, object]) -> Mapping[int, Encoded]:
+        if not objects:
+            return {}
         options, captures = self.options, {}
         for dst, obj in objects.items():
             capture = captures[dst] = Capture(options.context.max_bytes)
@@ -151,11 +159,11 @@ class Call(Promise):
         With `is_held`, the transport still has a use for the call, and `release` will follow.
         """
         if not is_held:
-            self.release()
-        decided = self.decided()
+            self._is_released = True
+        decided = self._decision.peek()
         if decided:
             self._end(decided)
-        elif self._unpickling.peek():
+        elif self._unpickling:
             self._start_unpickling()
         elif isinstance(received, Exception):
             self._end(Outcome(failed=Failed(received)))
@@ -189,20 +197,37 @@ class Call(Promise):
     def _load(self, received: Contents) -> None:
         self.enter("unpickle")
         builder = self._builder
-        contents = dict(sorted(received.items()))
-        if builder.sources is not None:
-            contents = {src: contents[src] for src in builder.sources if src in contents}
-        if not builder.decodes:
-            return self._end(builder.build(self.request, contents))
-        needs_worker = contents and (builder.combine or builder.into is not None)
-        objects = None if needs_worker else load_plain(contents, self.options)
-        if objects is not None:
-            if self.trace:
-                self.trace.bytes_in = sum(map(len, contents.values()))
-            return self._end(builder.build(self.request, objects))
+        sources = sorted(received) if builder.sources is None else builder.sources
+        contents = {src: received[src] for src in sources if src in received}
+        if not contents or not builder.decodes:
+            self._end(builder.build(self.request, contents))
+            return
+        outcome = self._load_here(builder, contents)
+        if outcome:
+            self._end(outcome)
+            return
         unpickling = Unpickling(self, contents, builder.combine, builder.into)
         self._unpickling.decide(self._choose_unpickling(unpickling))
         self._start_unpickling()
+
+    def _load_here(self, builder: Builder, contents: Contents) -> Outcome | None:
+        """Return the outcome if it takes little time and none of the user's code, or else None."""
+        if builder.into or (builder.combine and not builder.is_built_in):
+            return None
+        limit = _MAX_COMBINED_HERE if builder.combine else load.LARGE_PICKLE
+        objects = load_plain(contents, self.options, limit)
+        if objects is None:
+            return None
+        if self.trace:
+            self.trace.bytes_in = sum(map(len, contents.values()))
+        if builder.combine:
+            try:
+                objects = {0: builder.combine(objects)}
+            except Exception as error:
+                if not call_site.is_own(error):
+                    raise
+                return Outcome(failed=Failed(detach(error)))
+        return builder.build(self.request, objects)
 
     def _choose_unpickling(self, fresh: Unpickling) -> Unpickling:
         return fresh
@@ -275,8 +300,4 @@ class Call(Promise):
         self._builder = NOTHING
 
     def _spin(self, give_up_at: float) -> Iterator[None]:
-        for received in self.session.transport.look_ahead(self, give_up_at):
-            if received is None:
-                yield
-            else:
-                self.deliver(received)
+        return self.session.transport.spin(self, give_up_at)

@@ -9,7 +9,7 @@ through `see`, and so do torch's `wait_all` and `collect_all`. `see` and `withdr
 an ending to one `Once`. So a cancellation on any thread either comes first, and the message goes to
 the next receive, or finds that the program has it.
 
-Who may touch what: any thread may call any method. Only the transport sets `message`.
+Who may touch what: any thread may call any method.
 """
 
 import enum
@@ -19,7 +19,7 @@ from asyncobj import _atomic
 from asyncobj._call.call import Call
 from asyncobj._call.loading import Unpickling
 from asyncobj._call.promise import Outcome, WithdrawnError
-from asyncobj._protocol.matching import Message
+from asyncobj._protocol.matching import Place, Posted
 from asyncobj._runtime.failures import Failed
 
 
@@ -39,7 +39,6 @@ class _Filler(enum.Enum):
 
 class ReceiveCall(Call):
     is_cancellable = True
-    message: Message | None = None  # What it was given, in case it is withdrawn.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -105,14 +104,6 @@ class ReceiveCall(Call):
         if not self._readers:
             self.give_back()
 
-    def take_message(self) -> Message | None:
-        """Return what a withdrawn receive was given, with whatever it has unpickled of it."""
-        message, self.message = self.message, None
-        unpickling = self._unpickling.peek()
-        if message and unpickling:
-            message.unpickled = unpickling
-        return message
-
     def recover(self) -> None:
         if self.state is State.WITHDRAWN:
             self._return_message()
@@ -130,24 +121,24 @@ class ReceiveCall(Call):
 
     def _return_message(self) -> None:
         """Each of these steps may be repeated."""
-        self.session.transport.withdraw(self)
-        self.release()
         outcome = self.peek()
         assert outcome
+        self._decision.decide(outcome)
+        self.session.transport.withdraw(self)
+        self.release()
         self._end(outcome)
         # If an error had arrived, it is now the next receive's to report.
         if self.outcome and self.outcome is not outcome and self.outcome.failed:
             self.outcome.failed.mark_read()
 
     def _choose_unpickling(self, fresh: Unpickling) -> Unpickling:
-        earlier = self.message.unpickled if self.message else None
-        if isinstance(earlier, Unpickling) and earlier.settings == fresh.settings:
-            return earlier
-        return fresh
+        """A receive that was withdrawn may have unpickled the message, or may still be doing so."""
+        assert isinstance(self.ticket, Posted)
+        place = self.ticket.result[None]
+        assert isinstance(place, Place)
+        shared: Unpickling = place.message.unpickled.setdefault(fresh.settings, fresh)
+        return shared
 
     def _may_unpickle_on_caller(self) -> bool:
         # Ctrl-C would stop the unpickling halfway, and the next receive would have to repeat it.
         return False
-
-    def _forget_unpickling(self) -> None:
-        """The message may yet be given back, and must not be unpickled a second time."""

@@ -12,7 +12,7 @@ from asyncobj._call.control import Control
 from asyncobj._call.write_order import WriteOrders
 from asyncobj._codec.dump import Capture
 from asyncobj._errors import PeerLostError
-from asyncobj._protocol.requests import Context, Contribution, Encoded, Received, Request
+from asyncobj._protocol.requests import Context, Contribution, Encoded, Request
 
 if TYPE_CHECKING:
     from asyncobj._call.call import Call
@@ -48,8 +48,8 @@ class Transport(abc.ABC):
         On a revoked channel, also let go of any other call whose payloads are not on their way.
         """
 
-    def look_ahead(self, call: "Call", give_up_at: float) -> Iterator[Received | None]:
-        """Look for a call's result on this thread. Yield None for each look that finds nothing."""
+    def spin(self, call: "Call", give_up_at: float) -> Iterator[None]:
+        """Look for a call's result on this thread for a short while. Yield between two looks."""
         return iter(())
 
     def configure(self, context: Context) -> None:  # noqa: B027
@@ -102,12 +102,14 @@ class Session:
             self.fail_if_revoked(call)
 
     def revoked_error(self, request: Request) -> PeerLostError | None:
-        if not (revocation := self.revoked.get(request.context.name)):
+        if request.context.name not in self.revoked:
             return None
-        return PeerLostError(f"{request} has failed, since {revocation[0]}", ranks=revocation[1])
+        why, lost = self.revoked[request.context.name]
+        return PeerLostError(f"{request} has failed, since {why}", ranks=lost)
 
     def fail_if_revoked(self, call: "Call") -> bool:
-        if error := self.revoked_error(call.request):
+        error = self.revoked_error(call.request)
+        if error:
             call.is_owed = False
             call.withdraw(error)
             call.deliver(error, is_held=True)

@@ -8,7 +8,8 @@ are swapped here for a call of `load.blob`.
 import pickle
 
 MIN_BYTES = 2**16  # Pickle writes anything shorter into a frame.
-_WORTHWHILE = 2**19  # In a shorter pickle, the copies that this saves cost less than it does.
+# In a shorter pickle, the copies that this saves cost less than it does.
+_WORTHWHILE = 513 * 1024
 
 _CALL = pickle.GLOBAL + b"asyncobj._codec.load\nblob\n" + pickle.BININT
 
@@ -16,7 +17,7 @@ _CALL = pickle.GLOBAL + b"asyncobj._codec.load\nblob\n" + pickle.BININT
 def extract(chunks: list[bytes]) -> list[bytes]:
     """Rewrite `chunks` in place, and return the objects that they no longer hold."""
     blobs: list[bytes] = []
-    if sum(map(len, chunks)) < _WORTHWHILE:
+    if sum(map(len, chunks)) <= _WORTHWHILE:
         return blobs
     for at, chunk in enumerate(chunks):
         # A long chunk of pickle's own making is a frame, whatever the chunk before it ends with.

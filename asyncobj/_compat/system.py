@@ -28,6 +28,8 @@ if IS_LINUX:
     _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     _libc.eventfd_write.argtypes = (ctypes.c_int, ctypes.c_uint64)
     _libc.write.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t)
+    _libc.lseek.argtypes = (ctypes.c_int, ctypes.c_long, ctypes.c_int)
+    _libc.lseek.restype = ctypes.c_long
     _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
     _libc.pwrite.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long)
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
@@ -39,6 +41,8 @@ _HUGE_PAGE = 2 * 2**20
 # These are Linux's numbers. Python's modules have only those that its build knew of.
 _MAP_FIXED, _MADV_HUGEPAGE, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 14, 25, 1
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it needs.
+_EPOLL_CTL_ADD, _EPOLLIN, _EPOLLET = 1, 1, 1 << 31
+_EPOLL_EVENT_BYTES = 16  # This is the most on any processor. An event begins with its flags.
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
 
@@ -133,8 +137,16 @@ def free_range(descriptor: int, start: int, stop: int) -> None:
     _checked(_libc.fallocate(descriptor, _PUNCH_HOLE, start, stop - start))
 
 
+def file_length(descriptor: int) -> int:
+    """Unlike `os.fstat`, this cannot run while another thread is inside `append`."""
+    return _checked(_libc.lseek(descriptor, 0, os.SEEK_END))
+
+
+def create_event() -> int:
+    return _checked(_libc.eventfd(0, os.O_NONBLOCK | os.O_CLOEXEC))
+
+
 def set_event(descriptor: int) -> None:
-    """Set a `Wakeup`, which may be another process's."""
     _libc.eventfd_write(descriptor, 1)
 
 
@@ -190,6 +202,33 @@ def _transfer(
             left[first] = left[first][count:]
 
 
+class EventWatch:
+    """Is readable whenever another process has set one of its events. Only Linux has this.
+
+    Nobody resets those events, so any number of processes can watch the same one. This does not
+    use `select.epoll`, which gevent removes.
+    """
+
+    def __init__(self) -> None:
+        self._descriptor = _checked(_libc.epoll_create1(os.O_CLOEXEC))
+        self._ready = ctypes.create_string_buffer(64 * _EPOLL_EVENT_BYTES)
+
+    def add(self, descriptor: int) -> None:
+        """The descriptor may then be closed. The event stays for as long as its owner has it."""
+        flags = (_EPOLLIN | _EPOLLET).to_bytes(4, sys.byteorder)
+        event = flags.ljust(_EPOLL_EVENT_BYTES, b"\0")
+        _checked(_libc.epoll_ctl(self._descriptor, _EPOLL_CTL_ADD, descriptor, event))
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def clear(self) -> None:
+        _libc.epoll_wait(self._descriptor, self._ready, len(self._ready) // _EPOLL_EVENT_BYTES, 0)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 class Wakeup:
     """Wakes a thread that waits for `fileno` to be readable. Any thread may set it.
 
@@ -198,7 +237,7 @@ class Wakeup:
 
     def __init__(self) -> None:
         if IS_LINUX:
-            self._descriptor = _checked(_libc.eventfd(0, os.O_NONBLOCK | os.O_CLOEXEC))
+            self._descriptor = create_event()
             weakref.finalize(self, os.close, self._descriptor).atexit = False
             return
         self._reader, self._writer = socket.socketpair()

@@ -2,6 +2,9 @@
 
 A backend's receive cannot be cancelled. So it only fetches a message to here, where the user's
 receives are matched with the messages, and those receives can be withdrawn.
+
+Who may touch what: any thread may call the public methods, which only queue events. One worker at a
+time handles those, and stays for as long as a receive waits.
 """
 
 import contextlib
@@ -17,20 +20,18 @@ from asyncobj._call.receive import ReceiveCall
 from asyncobj._errors import DeadlineError
 from asyncobj._group.messages import Fetch
 from asyncobj._protocol import agreement
-from asyncobj._protocol.matching import Matcher, Message
+from asyncobj._protocol.matching import Address, Matcher, Message, Place, Posted
 from asyncobj._protocol.requests import Receive, Request
 from asyncobj._runtime import workers
 
 
 class Inbox:
-    """Other threads only queue events. A worker handles them, and stays while a receive waits."""
-
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._serving = threading.Lock()
-        self._matcher = Matcher(lambda _, __: None, self._deliver)
+        self._matcher = Matcher()
         self._numbers = itertools.count()
-        self._waiting: dict[Request, ReceiveCall] = {}
+        self._waiting: dict[Request, Posted] = {}
         self._deadlines: list[tuple[float, int, Request]] = []  # This is a heap.
 
     def post(self, call: ReceiveCall, fetch: Callable[[Message], None] | None) -> None:
@@ -40,10 +41,10 @@ class Inbox:
     def withdraw(self, call: ReceiveCall) -> None:
         self._put(partial(self._withdraw, call))
 
-    def expect(self, src: int) -> Message:
+    def expect(self, call: ReceiveCall) -> Message:
         """Keep the place of a message that the caller has begun to fetch."""
-        message = Message(next(self._numbers), src)
-        self._put(partial(self._matcher.add, message))
+        message = self._new_message(call.request)
+        self._put(partial(self._matcher.add, Place(message)))
         return message
 
     def fill(self, message: Message, fetch: Fetch | Exception) -> None:
@@ -65,35 +66,47 @@ class Inbox:
             self._deadlines.clear()
             self._serving.release()
 
+    def _new_message(self, request: Request) -> Message:
+        return Message(self._matcher.now(), (request.context.number, 0), source_of(request))
+
     def _post(self, call: ReceiveCall, fetch: Callable[[Message], None] | None) -> None:
-        request = call.request
-        self._waiting[request] = call
+        request, src = call.request, source_of(call.request)
+        posted = call.ticket = self._waiting[request] = Posted(request, call)
+        self._matcher.post(posted)
         if fetch:
             deadline = request.started + request.timeout
             heapq.heappush(self._deadlines, (deadline, next(self._numbers), request))
-        self._matcher.post(request)
-        if fetch and self._matcher.is_posted(request):
-            message = Message(next(self._numbers), source_of(request))
-            self._matcher.add(message)
-            fetch(message)
+            if self._matcher.backlog(posted.address, src) < 0:
+                message = self._new_message(request)
+                self._matcher.add(Place(message))
+                fetch(message)
+        self._match(posted.address, src)
 
     def _fill(self, message: Message, fetch: Fetch | Exception) -> None:
         if isinstance(fetch, Fetch):
             message.content, message.weights_only = fetch.content, bool(fetch.header.signature)
         else:
             message.content = fetch
-        self._matcher.advance(message.src)
+        self._match(message.address, message.src)
 
-    def _deliver(self, request: Request, message: Message) -> None:
-        call = self._waiting.pop(request)
-        call.message = message
-        call.deliver(agreement.received(request, message))
+    def _match(self, address: Address, src: int) -> None:
+        self._matcher.match(address, src)
+        self._matcher.returned.clear()
+        while self._matcher.paired:
+            posted = self._matcher.paired.popleft()
+            place, call = posted.result[None], posted.call
+            assert isinstance(place, Place)
+            del self._waiting[posted.request]
+            posted.clear()
+            call.deliver(agreement.received(posted.request, place.message))
 
     def _withdraw(self, call: ReceiveCall) -> None:
-        self._waiting.pop(call.request, None)
-        self._matcher.withdraw(call.request)
-        if message := call.take_message():
-            self._matcher.add(message)
+        posted = call.ticket
+        if isinstance(posted, Posted):
+            self._waiting.pop(call.request, None)
+            posted.clear()
+            self._matcher.withdraw(posted)
+            self._match(posted.address, source_of(call.request))
 
     def _seconds_to_deadline(self) -> float | None:
         if not self._deadlines:
@@ -105,7 +118,8 @@ class Inbox:
             self._seconds_to_deadline() == 0 or self._deadlines[0][2] not in self._waiting
         ):
             request = heapq.heappop(self._deadlines)[2]
-            if call := self._waiting.get(request):
+            if request in self._waiting:
+                call = self._waiting[request].call
                 self._withdraw(call)
                 src = source_of(request)
                 text = f"{request} timed out after {request.timeout:g} s waiting for rank {src}."

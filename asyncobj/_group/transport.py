@@ -1,4 +1,11 @@
-"""The group transport's three forms: for Gloo, for any other backend, and for the fake one."""
+"""The group transport's three forms: for Gloo, for any other backend, and for the fake one.
+
+Who may touch what: as with torch's own collectives, one thread at a time makes a group's calls.
+Only that thread launches a collective. On Gloo, all that follows runs in a `SerialQueue`, which
+keeps the calls' order. Any thread may withdraw a receive.
+
+A call that Ctrl-C has interrupted is submitted again, so each `submit` first checks how far it got.
+"""
 
 import weakref
 from collections import defaultdict
@@ -9,6 +16,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from asyncobj import _atomic
 from asyncobj._call.call import Call
 from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.session import Transport
@@ -105,7 +113,8 @@ class _GroupTransport(Transport):
         return devices.CPU
 
     def _live_group(self, call: Call) -> dist.ProcessGroup:
-        if (group := self._group()) is None:
+        group = self._group()
+        if group is None:
             raise ClosedError(f"{call.request} was made after its group was destroyed")
         return group
 
@@ -121,7 +130,8 @@ class _GroupTransport(Transport):
 class _GlooTransport(_GroupTransport):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
-        self._sizes: dict[Call, tuple[Chain, torch.Tensor, dist.Work]] = {}
+        self._chains: dict[Call, tuple[Chain, torch.Tensor]] = {}  # With the rows of sizes.
+        self._launched: dict[Call, dist.Work] = {}
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         if call.is_started:
@@ -142,22 +152,21 @@ class _GlooTransport(_GroupTransport):
         self, call: Call, action: Collective, contribution: Contribution, comm: Comm
     ) -> None:
         """Launch even after a mismatch, since ranks learn of one at different times."""
-        if call in self._sizes or call.is_started:
+        if call in self._launched or call.is_started:
             return
         with torch_private.real_tensors():
             chain = Chain(call, action, contribution, comm)
             rows = chain.header.repeat(self.size, 1)
-            launch = map(comm.group.allgather, [[list(rows)]], [[chain.header]])
-            # No Python runs between the launch and this note of it, so Ctrl-C cannot part them.
-            self._sizes.update(
-                zip([call], zip([chain], [rows], launch, strict=False), strict=False)
-            )
+            self._chains[call] = chain, rows
+            # A launch that Ctrl-C had left unrecorded would be made twice.
+            launch = comm.group.allgather
+            _atomic.store_result(self._launched, call, launch, [list(rows)], [chain.header])
         if self._mismatch:
             call.deliver(self._mismatch.refuse(call.request), is_held=True)
 
     def _queue(self, serial_queue: SerialQueue, call: Call, job: Callable[[], Received]) -> None:
         def run() -> None:
-            if not call.is_started:
+            if not call.is_started:  # A call that was submitted again is in the queue twice.
                 call.is_started = True
                 call.deliver(job())
 
@@ -165,8 +174,8 @@ class _GlooTransport(_GroupTransport):
 
     def _continue(self, call: Call, comm: Comm) -> Received:
         def follow() -> Received:
-            chain, rows, sizes = self._sizes.pop(call)
-            sizes.wait()
+            chain, rows = self._chains.pop(call)
+            self._launched.pop(call).wait()
             works, _, contents = chain.launch_payloads(rows)
             for payload in works:
                 payload.wait()
@@ -237,9 +246,10 @@ class _WaitingTransport(_GroupTransport):
             with torch_private.real_tensors():
                 self._launch(call, contribution, comm)
         except (AsyncObjError, ValueError, MemoryError, RuntimeError) as error:
-            is_collective = isinstance(call.request.action, Collective)
-            outcome = detach(error)
-            call.deliver(self._note_mismatch(call, outcome) if is_collective else outcome)
+            outcome: Received = detach(error)
+            if isinstance(call.request.action, Collective):
+                outcome = self._note_mismatch(call, outcome)
+            call.deliver(outcome)
         self._launching.discard(call)
 
     def withdraw(self, call: Call) -> None:
@@ -277,11 +287,12 @@ class _WaitingTransport(_GroupTransport):
 
     def _receive(self, call: ReceiveCall, comm: Comm) -> None:
         src, inbox = source_of(call.request), self._backlog.inbox
-        if spares := self._backlog.spare_fetches[src]:
+        spares = self._backlog.spare_fetches[src]
+        if spares:
             spares.pop()  # A withdrawn receive has already asked for the next message.
         else:
             fetch = messages.fetch_message(comm, call, src)
-            done = partial(inbox.fill, inbox.expect(src))
+            done = partial(inbox.fill, inbox.expect(call))
             call.enter("payload")
             completion.after(fetch.works, fetch.device, lambda error: done(error or fetch), comm)
         inbox.post(call, None)

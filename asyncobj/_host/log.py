@@ -1,72 +1,121 @@
-"""The logs through which two ranks of one machine pass the first frame of each call.
+"""A log: a file in memory that one process appends frames to, and others of its machine read.
 
-A log is a file in memory that one process appends to and another reads. Unlike a socket, it takes a
-whole frame in one step from any thread, and reading it changes nothing. So the thread that makes a
-call can write its frame, and a thread that waits can read ahead of the engine.
+Unlike a socket, it takes a whole frame in one step from any thread, and reading it changes nothing.
+So the thread that makes a call can write its frame, and any thread can read the answers. A writer
+that dies in mid-frame spoils only the log's end, and all that came before stays readable.
 
-Each log has one writing process. A writer that dies in mid-frame therefore spoils only its end, and
-all that came before stays readable. The reader frees what its engine has taken. A log holds no more
-than a socket's queue would: the credit for messages, and one frame for each pending collective.
+Who may touch what: any thread may call `LogWriter.append` and `LogReader.read`. All other methods
+are for the I/O thread.
 """
 
+import errno
 import os
+from collections.abc import Callable
+from typing import Any
 
 from asyncobj._compat import system
+from asyncobj._host import log_format
 from asyncobj._host.payloads.shared_files import SharedFile
-from asyncobj._protocol import wire
-from asyncobj._protocol.frames import Frame
-from asyncobj._protocol.link_frames import LinkFrame
+from asyncobj._protocol.frames import Envelope, Sizes
 
-Frames = list[Frame | LinkFrame]
-
+FREE_BYTES = 2**18  # A log is freed in steps of this size.
 _READ_BYTES = 2**14
-_FREE_BYTES = 2**18  # The reader frees this much at a time.
 
 
 class LogWriter:
-    def __init__(self, file: SharedFile, wakeup: SharedFile) -> None:
-        self._file, self._wakeup = file, wakeup
-        self._is_broken = False
+    """It frees the start of the log once every reader has said that it is past that."""
 
-    def append(self, data: bytes) -> bool:
-        """Write a frame and wake the reader. After one failure, nothing more is written."""
-        if self._is_broken or not system.append(self._file.descriptor, data):
+    # For a log of messages, a number that all envelopes before it have been written. A slow thread
+    # may put back an earlier one, which is still true.
+    envelopes_written = 0
+
+    def __init__(self) -> None:
+        """This raises OSError where the system cannot provide a log."""
+        self.file = SharedFile(system.create_log_file())
+        if system.limits_file_sizes():  # A log's length only ever grows.
+            raise OSError(errno.EFBIG, "this process has a limit on the size of its files")
+        self.wakeup = SharedFile(system.create_event())
+        self._is_broken = False
+        self._needed_from: dict[int, int] = {}  # By reader.
+        self._freed = 0
+
+    def append(self, frame: Sizes | Envelope) -> bool:
+        """Write a frame and wake the readers. After one failure, nothing more is written."""
+        if self._is_broken or not system.append(self.file.descriptor, log_format.pack(frame)):
             self._is_broken = True
             return False
-        system.set_event(self._wakeup.descriptor)
+        system.set_event(self.wakeup.descriptor)
         return True
+
+    def add_reader(self, peer: int) -> int:
+        """Return the offset at which the peer is to begin."""
+        # An append keeps the GIL, so the length that this sees is the end of a frame.
+        self._needed_from[peer] = system.file_length(self.file.descriptor)
+        return self._needed_from[peer]
+
+    def on_read(self, peer: int, offset: int) -> None:
+        self._needed_from[peer] = offset
+        self._free()
+
+    def remove_reader(self, peer: int) -> None:
+        self._needed_from.pop(peer, None)
+        self._free()
+
+    def _free(self) -> None:
+        needed_from = min(self._needed_from.values(), default=0)
+        unused = needed_from - needed_from % FREE_BYTES
+        if unused > self._freed:
+            system.free_range(self.file.descriptor, self._freed, unused)
+            self._freed = unused
 
 
 class LogReader:
-    def __init__(self, group_size: int) -> None:
-        self.file = SharedFile(system.create_log_file())
-        self.offset = 0  # The engine has had every frame before this.
+    def __init__(
+        self,
+        peer: int,
+        file: SharedFile,
+        offset: int,
+        group_size: int,
+        file_frame: Callable[[int, Any], None],
+    ) -> None:
+        """`file_frame` takes the peer and a frame. It must ignore one that it has had before."""
+        self.peer = peer
+        self._file = file
         self._group_size = group_size
-        self._freed = 0
-        self._parsed: dict[int, tuple[Frames, int]] = {}  # What `read` has returned, by offset.
+        self._file_frame = file_frame
+        # Every frame before either of these two has been filed. Any thread writes the first, and a
+        # slow one may move it back, even into a part that has been freed. The I/O thread alone
+        # writes the second, and lets nothing after it be freed.
+        self._offset = offset
+        self._confirmed = offset
+        self._reported = offset
 
-    def read(self, offset: int) -> tuple[Frames, int]:
-        """Return some of the whole frames at `offset`, and where they end. Any thread may ask."""
-        if parsed := self._parsed.get(offset):
-            return parsed
-        if not (data := os.pread(self.file.descriptor, _READ_BYTES, offset)):
-            return [], offset
-        frames, used = wire.parse(data, self._group_size)
+    def read(self) -> bool:
+        """File some of the frames that are new. Return whether there were any."""
+        offset = max(self._offset, self._confirmed)
+        data = os.pread(self._file.descriptor, _READ_BYTES, offset)
+        if not data:
+            return False
+        frames, used = log_format.parse(data, self._group_size)
         if not frames and len(data) == _READ_BYTES:
-            data = os.pread(self.file.descriptor, wire.frame_size(data), offset)
-            frames, used = wire.parse(data, self._group_size)
-        if frames:
-            self._parsed[offset] = frames, offset + used
-        return frames, offset + used
+            data = os.pread(self._file.descriptor, log_format.declared_size(data), offset)
+            frames, used = log_format.parse(data, self._group_size)
+        for frame in frames:
+            self._file_frame(self.peer, frame)
+        # This comes last, so that another thread repeats whatever this one is stopped in.
+        self._offset = offset + used
+        return bool(frames)
 
-    def take(self) -> Frames:
-        """Return the frames that the engine has yet to get. This is for the I/O thread."""
-        taken: Frames = []
-        while (parsed := self.read(self.offset))[0]:
-            taken += parsed[0]
-            self.offset = parsed[1]
-        self._parsed.clear()
-        if (unused := self.offset - self.offset % _FREE_BYTES) > self._freed:
-            system.free_range(self.file.descriptor, self._freed, unused)
-            self._freed = unused
-        return taken
+    def unconfirmed_bytes(self) -> int:
+        """Return how far waiters have read ahead of the I/O thread."""
+        return self._offset - self._confirmed
+
+    def read_to_end(self) -> int | None:
+        """File all new frames. Return an offset to tell the writer of, if it is time for that."""
+        while self.read():
+            pass
+        self._confirmed = max(self._offset, self._confirmed)
+        if self._confirmed - self._reported < FREE_BYTES:
+            return None
+        self._reported = self._confirmed
+        return self._reported

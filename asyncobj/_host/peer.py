@@ -1,6 +1,5 @@
 """All that passes between this rank and one other: the engine's frames, and payloads."""
 
-import contextlib
 import math
 import os
 from collections import deque
@@ -10,17 +9,13 @@ from typing import Protocol, get_args
 
 import torch.distributed as dist
 
-from asyncobj._compat import system
 from asyncobj._host.link import Link, SocketLink
-from asyncobj._host.log import LogReader, LogWriter
+from asyncobj._host.logs import Logs, Purpose
 from asyncobj._host.payloads import shared_files
 from asyncobj._host.payloads.carriers import Carrier, CarrierKind, FileCarrier, LinkCarrier
 from asyncobj._host.payloads.gloo_carrier import GlooCarrier
 from asyncobj._host.payloads.payload import HostPayload
-from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._host.payloads.transfers import Receiver, Sender
-from asyncobj._host.polling import Polling
-from asyncobj._host.submissions import Submissions
 from asyncobj._protocol import frames, link_frames, wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
@@ -32,7 +27,6 @@ from asyncobj._runtime.process import shared
 
 _ENCRYPTED = 2  # The channel of a payload that holds frames.
 _ENGINE_FRAMES = frozenset(get_args(Frame))
-_LOGGED = (frames.Sizes, frames.Envelope)
 _ACKNOWLEDGED = (frames.Envelope, frames.Body)
 
 _Outgoing = tuple[Frame, bool]  # With whether the engine wants to hear that it has been sent.
@@ -42,8 +36,7 @@ class Host(Protocol):
     rank: int
     size: int
     engine: Engine
-    polling: Polling
-    submissions: Submissions
+    logs: Logs
 
     def apply_soon(self) -> None:
         """Carry out the engine's effects once the current events are handled."""
@@ -60,7 +53,7 @@ class Peer:
     Between machines, a message counts as sent only when the peer's process has acknowledged it.
     Until then it may be in this machine's kernel, which discards it if this process ends abruptly.
 
-    Inside a machine, sizes and envelopes go by a log, which is read before anything that comes by
+    Inside a machine, envelopes go by a log. The peer's logs are read before anything that comes by
     the socket. If Gloo is to encrypt, the engine's frames go through Gloo too, as payloads.
     """
 
@@ -79,24 +72,23 @@ class Peer:
         self._unacknowledged: deque[_Outgoing] = deque()
         self._to_acknowledge = 0
         self._to_encrypt: list[_Outgoing] = []
-        self.reader: LogReader | None = None
-        self.writer: LogWriter | None = None
-        # These wait for the peer to say whether it has a log, so that all take the same way.
-        self._to_log: list[_Outgoing] | None = None
-        if isinstance(self.link, SocketLink) and self.link.is_local:
-            self._offer_log()
+        self._can_share_logs = isinstance(self.link, SocketLink) and self.link.is_local
+        # Envelopes wait for the peer to say whether it reads the log, so that all take one way.
+        self._awaiting_log: list[_Outgoing] | None = None
+        if self._can_share_logs and host.logs.offer(rank, Purpose.MESSAGES, self.link):
+            self._awaiting_log = []
+
+    def offer_sizes_log(self) -> None:
+        if self._can_share_logs:
+            self._host.logs.offer(self._rank, Purpose.SIZES, self.link)
 
     def transmit(self, frame: Frame | AddressedPayload, confirm: bool) -> None:
         if isinstance(frame, AddressedPayload):
             self._sender.send(frame, partial(self.on_written, frame))
-        elif self.writer and isinstance(frame, _LOGGED):
-            if not self.writer.append(wire.pack(frame)):
-                loss = Loss(Cause.UNUSABLE, "this rank is out of memory for their log")
-                self._io.unflushed[partial(self.on_lost, loss)] = None
-            elif confirm:
-                self.on_written(frame)
-        elif self._to_log is not None and isinstance(frame, _LOGGED):
-            self._to_log.append((frame, confirm))
+        elif isinstance(frame, frames.Envelope) and self._awaiting_log is not None:
+            self._awaiting_log.append((frame, confirm))
+        elif isinstance(frame, frames.Envelope) and self._rank in self._host.logs.message_writers:
+            self._append_to_log(frame, confirm)
         elif self.is_encrypted:
             self._to_encrypt.append((frame, confirm))
             self.flush_soon()
@@ -106,12 +98,16 @@ class Peer:
         else:
             self.link.send(frame, confirm)
 
-    def read_log(self) -> None:
+    def read_logs(self) -> None:
         try:
-            for frame in self.reader.take() if self.reader else ():
-                self.on_frame(frame)
+            self._host.logs.read_from(self._rank, self.link)
         except wire.WireError as error:
             self.on_lost(Loss(Cause.UNUSABLE, str(error)))
+
+    def on_full_log(self) -> None:
+        """A write to a log that the peer reads has failed, so it will get no more frames."""
+        loss = Loss(Cause.UNUSABLE, "this rank is out of memory for their log")
+        self._io.unflushed[partial(self.on_lost, loss)] = None
 
     def say_goodbye(self, exits: bool) -> None:
         if isinstance(self.link, SocketLink):
@@ -122,8 +118,7 @@ class Peer:
 
     def close(self) -> None:
         self._is_open = False
-        self.reader = self.writer = None
-        self._host.submissions.logs.pop(self._rank, None)
+        self._host.logs.remove(self._rank)
         self.link.close()
         self._sender.close()
         self._receiver.close(Failure(self._rank, "it was lost in mid-payload"))
@@ -141,9 +136,10 @@ class Peer:
         self._host.apply_soon()
 
     def catch_up(self) -> None:
-        # The peer may be answering a frame that a caller has written ahead of the engine.
+        # The peer may be answering a frame of a call that the engine has yet to get.
         self._host.start_submitted()
-        self.read_log()
+        self.read_logs()
+        self._host.apply_soon()
 
     def on_lost(self, loss: Loss) -> None:
         if self._is_open:
@@ -164,10 +160,10 @@ class Peer:
             if kind is CarrierKind.GLOO:
                 assert isinstance(self.link, SocketLink)
                 self._carriers[kind] = GlooCarrier(self.link, self._host.rank < self._rank)
+            elif kind is CarrierKind.FILE:
+                self._carriers[kind] = FileCarrier(self.link)
             else:
-                self._carriers[kind] = (FileCarrier if kind is CarrierKind.FILE else LinkCarrier)(
-                    self.link
-                )
+                self._carriers[kind] = LinkCarrier(self.link)
         return self._carriers[kind]
 
     def choose_carrier(self, payload: HostPayload) -> CarrierKind:
@@ -182,11 +178,11 @@ class Peer:
 
     def carrier_failed(self, kind: CarrierKind) -> None:
         self._failed_carriers.add(kind)
-        if self.is_encrypted or kind is CarrierKind.LINK:
+        if self.is_encrypted:
             reason = "no encrypted Gloo connection to it can be made; check Gloo's TLS settings"
-            self.on_lost(
-                Loss(Cause.UNUSABLE, reason if self.is_encrypted else "it took no payload")
-            )
+            self.on_lost(Loss(Cause.UNUSABLE, reason))
+        elif kind is CarrierKind.LINK:
+            self.on_lost(Loss(Cause.UNUSABLE, "it took no payload"))
 
     def admit(self, manifest: link_frames.Manifest) -> float | None:
         if manifest.channel == _ENCRYPTED:
@@ -231,31 +227,34 @@ class Peer:
                 carrier = self.carrier(CarrierKind.GLOO)
                 assert isinstance(carrier, GlooCarrier)
                 carrier.on_frame(frame)
-            case link_frames.LogFile():
-                wakeup, file = (
-                    self.link.files.popleft() if frame.has_files else None for _ in range(2)
-                )
-                if file and wakeup and not system.limits_file_sizes():
-                    self.writer = LogWriter(file, wakeup)
-                if self.reader and self.writer:
-                    self._host.submissions.logs[self._rank] = self.reader, self.writer
-                self._stop_waiting_for_log()
+            case link_frames.LogOffer():
+                self._host.logs.on_offer(self._rank, frame, self.link)
+            case link_frames.LogRead():
+                self._host.logs.on_read(self._rank, frame)
+                if frame.purpose == Purpose.SIZES:
+                    self._host.engine.reads_log(self._rank)
+                else:
+                    self._stop_waiting_for_log()
+            case link_frames.LogRefusal():
+                self._host.logs.on_refusal(self._rank, frame)
+                if frame.purpose == Purpose.MESSAGES:
+                    self._stop_waiting_for_log()
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():
                 self.on_lost(Loss(Cause.CLOSED, "it has closed this group, and has not died"))
 
-    def _offer_log(self) -> None:
-        self._to_log = []
-        with contextlib.suppress(OSError):  # The peer's frames then come by the socket.
-            wakeup = SharedFile(os.dup(self._host.polling.wakeup().fileno()))
-            self.reader = LogReader(self._host.size)
-            self.link.send(link_frames.WakeupFile(), file=wakeup)
-        file = self.reader.file if self.reader else None
-        self.link.send(link_frames.LogFile(has_files=bool(file)), file=file)
+    def _append_to_log(self, envelope: frames.Envelope, confirm: bool) -> None:
+        writer = self._host.logs.message_writers[self._rank]
+        if not writer.append(envelope):
+            self.on_full_log()
+            return
+        writer.envelopes_written = envelope.number + 1
+        if confirm:
+            self.on_written(envelope)
 
     def _stop_waiting_for_log(self) -> None:
-        waiting, self._to_log = self._to_log, None
+        waiting, self._awaiting_log = self._awaiting_log, None
         for frame, confirm in waiting or ():
             self.transmit(frame, confirm)
 

@@ -1,43 +1,51 @@
-"""Runs one group's engine on the I/O thread, and carries out its effects."""
+"""Runs one group's engine on the I/O thread, and carries out its effects.
+
+Who may touch what: any thread may call the methods of `Transport`, which only add to the shared
+state and wake the I/O thread. Everything below the comment that says so belongs to that thread.
+"""
 
 import asyncio
 import socket
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 
 import torch.distributed as dist
 
 from asyncobj._call.call import Call
-from asyncobj._call.receive import ReceiveCall
 from asyncobj._call.session import Transport
 from asyncobj._codec import inline
 from asyncobj._codec.dump import Capture
 from asyncobj._compat import torch_private
 from asyncobj._errors import AsyncObjError, ClosedError, DeadlineError, with_more
+from asyncobj._host.callers import Callers
 from asyncobj._host.connect import listener, turns
 from asyncobj._host.connect.connector import Connector
 from asyncobj._host.control import HostControl
 from asyncobj._host.link import Link, SocketLink
+from asyncobj._host.logs import Logs
 from asyncobj._host.payloads import payload, shared_files
 from asyncobj._host.peer import Peer
 from asyncobj._host.polling import Polling
-from asyncobj._host.submissions import Submissions
+from asyncobj._host.spinning import Spinning
 from asyncobj._protocol import effects
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.collectives import MACHINE_ID_BYTES
 from asyncobj._protocol.engine import Engine
+from asyncobj._protocol.frames import Sizes
+from asyncobj._protocol.matching import Posted
 from asyncobj._protocol.requests import (
     Context,
     Contribution,
     Encoded,
     Failure,
-    Received,
     Request,
     inline_limit,
 )
+from asyncobj._protocol.shared import SharedState
+from asyncobj._protocol.tickets import Ticket
 from asyncobj._runtime import completion, io_thread, workers
 from asyncobj._runtime.failures import describe
 from asyncobj._runtime.io_thread import IoThread
@@ -59,8 +67,12 @@ class HostTransport(Transport):
         self.control = HostControl(self, self._connector)
         self._closed = threading.Event()
         self._close_by = 0.0
-        self.polling = Polling(self._io, self._do_work)
-        self.submissions = Submissions(self._io, self.size, self.polling)
+        self._shared = SharedState(self.rank, self.size)
+        self._polling = Polling(self._io, self._do_work)
+        self.logs = Logs(self._shared, self._polling)
+        self._callers = Callers(self._shared, self.logs, self._polling)
+        self._spinning = Spinning(self.size, self._callers.look, self._polling)
+        self._withdrawn: deque[Ticket] = deque()  # Those that the engine has yet to hear of.
         self._contexts: dict[int, Context] = {}  # By channel, until the mailbox has them.
         # The rest belongs to the I/O thread.
         self._is_open = False
@@ -69,6 +81,7 @@ class HostTransport(Transport):
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
         self._lost: set[int] = set()
+        self._local_ranks: Container[int] = ()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -92,16 +105,33 @@ class HostTransport(Transport):
         return contribution
 
     def submit(self, call: Call, contribution: Contribution) -> None:
-        self.pending[call.request] = call
         self._io.users.add(self)
-        self.submissions.add(call, contribution)
+        ticket = call.ticket
+        if ticket is None:
+            # Other threads withdraw the calls that are pending, and need the ticket for that.
+            ticket = call.ticket = self._callers.issue_ticket(call, contribution)
+            self.pending[call.request] = call
+            call.is_started = True
+            self._callers.submit(call, ticket, contribution)
+        else:
+            if not call.is_started:
+                self.pending[call.request] = call
+                call.is_started = True
+            self._callers.submit_again(ticket)
 
     def withdraw(self, call: Call) -> None:
+        ticket = call.ticket
+        if ticket is None:
+            return
+        if isinstance(ticket, Posted):
+            # The message is back in its queue before this returns, and so before the next receive.
+            self._shared.matcher.withdraw(ticket)
+        self._withdrawn.append(ticket)
         self._io.users.add(self)
-        self.submissions.add(call, None)
+        self._polling.stop()
 
-    def look_ahead(self, call: Call, give_up_at: float) -> Iterator[Received | None]:
-        return self.submissions.look_ahead(call, give_up_at)
+    def spin(self, call: Call, give_up_at: float) -> Iterator[None]:
+        return self._spinning.wait(call, give_up_at)
 
     def configure(self, context: Context) -> None:
         self._contexts[context.number] = context
@@ -114,7 +144,10 @@ class HostTransport(Transport):
     def when_open(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
         def run() -> None:
             self._do_work()
-            event() if self.is_usable() else if_closed()
+            if self.is_usable():
+                event()
+            else:
+                if_closed()
 
         self._io.users.add(self)
         self._io.post(run)
@@ -143,7 +176,8 @@ class HostTransport(Transport):
 
     def _on_staged(self, call: Call, staged: payload.HostPayload, error: Exception | None) -> None:
         if error is None:
-            return self._io.post(partial(staged.fill, staged.nbytes))
+            self._io.post(partial(staged.fill, staged.nbytes))
+            return
         failure = Failure(self.rank, describe(error))
         call.deliver(error, is_held=True)
         self._io.post(partial(staged.fill, 0, failure))
@@ -160,6 +194,7 @@ class HostTransport(Transport):
         if self._connector and not self._is_closing:
             self._connector.note_loss(peer, loss)
         lost = self._peers.pop(peer, None)
+        self.start_submitted()  # The peer may have finished a call that the engine has yet to get.
         # The news goes out first, so that the ranks downstream of a payload know why it has ended.
         self.engine.lose(peer, loss)
         self._apply()
@@ -169,11 +204,25 @@ class HostTransport(Transport):
             lost.close()
 
     def crash(self, error: BaseException) -> None:
-        """A collective or a send that the engine has yet to start still goes out, in its turn."""
+        """A collective or a send that the engine has yet to get still goes out, in its turn."""
         for call in self.pending.copy().values():
             failure = AsyncObjError(f"{call.request} failed on the library's I/O thread: {error!r}")
             call.withdraw(failure)
-            call.deliver(failure, is_held=not (call.is_started or call.is_cancellable))
+            is_untaken = call.ticket is not None and call.ticket.call is not None
+            call.deliver(failure, is_held=is_untaken and not call.is_cancellable)
+
+    def start_submitted(self) -> None:
+        """Give the engine the calls that have been made, and then those that are withdrawn."""
+        withdrawn_count = len(self._withdrawn)  # Each of these has been committed by now.
+        for ticket in self._shared.take_tickets():
+            try:
+                self._start(ticket)
+            except Exception as error:  # The later calls must take their turns all the same.
+                self._io.report(error)
+        for _ in range(withdrawn_count):
+            ticket = self._withdrawn.popleft()
+            if self.is_usable():
+                self.engine.withdraw(ticket)
 
     def _do_work(self) -> None:
         try:
@@ -181,35 +230,34 @@ class HostTransport(Transport):
                 self._open()
         except OSError as error:  # The process is out of descriptors, which may pass.
             self._set_timer(time.monotonic() + io_thread.RETRY_AFTER, self._do_work)
-            return self.crash(error)
-        self.polling.update()
-        self.start_submitted()
-        self._read_logs()
+            self.crash(error)
+            return
+        self._polling.update()
+        self._catch_up()
         if self._closed.is_set():
             self._io.leave(self)
 
-    def start_submitted(self) -> None:
-        for call, contribution in self.submissions.take():
-            try:
-                self._withdraw(call) if contribution is None else self._start(call, contribution)
-            except Exception as error:  # The later calls must take their turns all the same.
-                self._io.report(error)
-
-    def _read_logs(self) -> None:
-        for peer in [peer for peer in self._peers.values() if peer.reader]:
-            peer.read_log()
+    def _catch_up(self) -> None:
+        self.start_submitted()
+        if self._is_open:
+            for rank in self.logs.sizes_readers | self.logs.message_readers:
+                if rank in self._peers:  # Reading one peer's logs may end another's link.
+                    self._peers[rank].read_logs()
+            self.apply_soon()
 
     def _open(self) -> None:
         introduction = bytes(MACHINE_ID_BYTES)
-        if connector := self._connector:
+        connector = self._connector
+        if connector:
             connector.open()
             introduction = bytes.fromhex(connector.endpoint.machine) + connector.endpoint.encode()
-        self.engine = self.submissions.engine = Engine(self.rank, self.size, introduction)
+        self.engine = Engine(self._shared, introduction)
         self._peers[self.rank] = Peer(self, self.rank, Link)
         self._is_open = True
         self._take_contexts()
-        for peer in connector.dead_members() if connector else ():
-            self._connect(peer)
+        if connector:
+            for peer in connector.dead_members():
+                self._connect(peer)
 
     def _take_contexts(self) -> None:
         while self._contexts:
@@ -217,39 +265,38 @@ class HostTransport(Transport):
             self.engine.mailbox.configure(context)
             self.apply_soon()
 
-    def _start(self, call: Call, contribution: Contribution) -> None:
-        request = call.request
-        if call.is_started:  # An interrupted call has been submitted again.
-            return None if request in self._calls else call.release()
+    def _start(self, ticket: Ticket) -> None:
+        # A waiter clears the call first, so if that is still there, the contribution was too.
+        contribution = ticket.contribution
+        call = ticket.call
+        ticket.clear()
         if not self.is_usable():
-            return call.deliver(ClosedError(f"{request} was made after its group had closed"))
-        call.is_started = True
-        if call.is_delivered_early and not call.is_cancellable:
-            return self.engine.count_finished(request, contribution)
-        self._calls[request] = call
-        for encoded in () if isinstance(contribution, Failure) else contribution.values():
-            if (
-                isinstance(encoded, payload.HostPayload)
-                and encoded.file
-                and encoded.made_for is request
-            ):
-                self._lent.setdefault(request, []).append(encoded.file)
-        self.engine.start(request, contribution, call.is_written)
-        self.apply_soon()
+            if call:
+                call.deliver(ClosedError(f"{call.request} was made after its group had closed"))
+        elif call is None:
+            self.engine.count(ticket)
+        else:
+            self._calls[call.request] = call
+            self._note_lent_files(call.request, contribution)
+            self.engine.start(ticket, contribution)
 
-    def _withdraw(self, call: Call) -> None:
-        if self.is_usable():
-            self._read_logs()  # A waiter may have seen its message there, or a later one.
-            self._apply()
-            message = call.take_message() if isinstance(call, ReceiveCall) else None
-            self.engine.withdraw(call.request, message)
-            self.apply_soon()
+    def _note_lent_files(self, request: Request, contribution: Contribution) -> None:
+        if isinstance(contribution, Failure):
+            return
+        for encoded in contribution.values():
+            if not isinstance(encoded, payload.HostPayload):
+                continue
+            if encoded.file and encoded.made_for is request:
+                self._lent.setdefault(request, []).append(encoded.file)
 
     def _on_decided(self, peer: int, outcome: socket.socket | Loss) -> None:
         if isinstance(outcome, Loss):
-            return self.lose(peer, outcome)
+            self.lose(peer, outcome)
+            return
         linked = Peer(self, peer, lambda owner: SocketLink(owner, outcome, self.size))
         self._peers[peer] = linked
+        if peer in self._local_ranks:
+            linked.offer_sizes_log()
         for _, frame, confirm in self._backlog.pop(peer, ()):
             linked.transmit(frame, confirm)
         self.engine.linked(peer)
@@ -260,59 +307,91 @@ class HostTransport(Transport):
             self._connector.dial(peer)
 
     def _apply(self) -> None:
-        while batch := self.engine.take_effects():
-            for effect in () if self._is_closing else batch:
+        batch = self.engine.take_effects()
+        while batch and not self._is_closing:
+            for effect in batch:
                 self._carry_out(effect)
+            batch = self.engine.take_effects()
         # Calls end only after the writes, since a rank may exit the moment that its call has ended.
         if self._endings:
             self._io.unflushed.pop(self._end_calls, None)
             self._io.unflushed[self._end_calls] = None
 
     def _carry_out(self, effect: effects.Effect) -> None:
-        connector = self._connector
         match effect:
-            case effects.Transmit() if peer := self._peers.get(effect.peer):
-                peer.transmit(effect.frame, effect.confirm)
-            case effects.Transmit() if effect.peer not in self._lost:
-                self._backlog[effect.peer].append(effect)
-                self._connect(effect.peer)
-            case effects.Finish() | effects.Release() if call := self._calls.get(effect.request):
-                if isinstance(effect, effects.Finish) and isinstance(call, ReceiveCall):
-                    call.message = effect.message
+            case effects.Finish() | effects.Release():
                 self._endings.append(effect)
+            case effects.Transmit():
+                self._transmit(effect)
+            case effects.Append():
+                self._append(effect.frame)
             case effects.Connect():
                 self._connect(effect.peer)
-            case effects.PayloadStarted() if call := self._calls.get(effect.request):
-                call.enter("payload")
+            case effects.PayloadStarted() if effect.request in self._calls:
+                self._calls[effect.request].enter("payload")
             case effects.SetTimer():
                 self._set_timer(effect.when, self._tick)
-            case effects.GiveUp() if connector and effect.rank != self.rank:
-                connector.note_loss(effect.rank, effect.loss)
-                connector.give_up(effect.rank, effect.loss)
-            case effects.Joined() if connector:
-                connector.learn(effect.addresses)
-            case effects.PublishTurns() if connector:
-                turns.publish(connector, effect.turns)
+            case effects.GiveUp() if self._connector and effect.rank != self.rank:
+                self._connector.note_loss(effect.rank, effect.loss)
+                self._connector.give_up(effect.rank, effect.loss)
+            case effects.Joined():
+                self._on_joined(effect)
+            case effects.PublishTurns() if self._connector:
+                turns.publish(self._connector, effect.turns)
             case effects.ReadTurns():
                 self._reading_turns = self._io.spawn(self._read_turns())
-            case effects.Warn() if (call := self._calls.get(effect.request)) and not call.outcome:
-                self.control.explain(effect.lateness, partial(_warn, effect.text))
-            case effects.Noticed() if listen := self.control.listeners.get(effect.notice.topic):
-                listen(effect.peer, effect.notice.data)
+            case effects.Warn() if effect.request in self._calls:
+                if not self._calls[effect.request].outcome:
+                    self.control.explain(effect.lateness, partial(_warn, effect.text))
+            case effects.Noticed() if effect.notice.topic in self.control.listeners:
+                self.control.listeners[effect.notice.topic](effect.peer, effect.notice.data)
+
+    def _transmit(self, effect: effects.Transmit) -> None:
+        if effect.peer in self._peers:
+            self._peers[effect.peer].transmit(effect.frame, effect.confirm)
+        elif effect.peer not in self._lost:
+            self._backlog[effect.peer].append(effect)
+            self._connect(effect.peer)
+
+    def _append(self, frame: Sizes) -> None:
+        assert self.logs.sizes_writer
+        if self.logs.sizes_writer.append(frame):
+            self.engine.sent(self.rank, frame)
+            return
+        for rank, peer in self._peers.items():
+            if rank in self._local_ranks and rank != self.rank:
+                peer.on_full_log()
+
+    def _on_joined(self, joined: effects.Joined) -> None:
+        if self._connector:
+            self._connector.learn(joined.addresses)
+        self._local_ranks = joined.local_ranks
+        for rank in joined.local_ranks:
+            if rank in self._peers:
+                self._peers[rank].offer_sizes_log()
+        # Other machines wait for a leader to relay its local ranks' frames.
+        is_relaying = self.rank == joined.local_ranks[0] and len(joined.local_ranks) < self.size
+        self._polling.is_allowed = not is_relaying
 
     def _end_calls(self) -> None:
         endings, self._endings = self._endings, []
         for effect in endings:
-            if not (call := self._calls.get(effect.request)):
+            call = self._calls.get(effect.request)
+            if call is None:
                 continue
-            if isinstance(effect, effects.Finish) and effect.is_held:
+            if isinstance(effect, effects.Release):
+                self._let_go(call)
+                call.release()
+            else:
+                if not effect.is_held:
+                    self._let_go(call)
                 self._deliver(call, effect)
-                continue
-            del self._calls[effect.request]
-            for file in self._lent.pop(effect.request, ()):
-                if not self._lost:  # A rank that has been written off may still be reading it.
-                    shared_files.recycle(file)
-            self._deliver(call, effect) if isinstance(effect, effects.Finish) else call.release()
+
+    def _let_go(self, call: Call) -> None:
+        del self._calls[call.request]
+        for file in self._lent.pop(call.request, ()):
+            if not self._lost:  # A rank that has been written off may still be reading it.
+                shared_files.recycle(file)
 
     def _deliver(self, call: Call, finish: effects.Finish) -> None:
         outcome, is_held = finish.outcome, finish.is_held
@@ -329,10 +408,8 @@ class HostTransport(Transport):
         self._timer = self._io.loop.call_at(when, self._io.run, event)
 
     def _tick(self) -> None:
-        self.start_submitted()
-        self._read_logs()  # A waiter may have seen a message there, so its receive must not expire.
+        self._catch_up()  # A call whose frames are in the logs must not expire.
         self.engine.tick(time.monotonic())
-        self.apply_soon()
 
     async def _read_turns(self) -> None:
         made = await turns.read(self._connector, self.size) if self._connector else None
@@ -342,15 +419,15 @@ class HostTransport(Transport):
     def _begin_closing(self, exits: bool) -> None:
         if self._is_closing:
             return
-        self.start_submitted()
+        self._catch_up()
         if self._is_open:
-            self._read_logs()
             self._apply()
             self._io.spawn(self._close(exits))
         else:
             self._io.leave(self)
             self._closed.set()
-        self._is_closing, self.submissions.engine = True, None
+        self._is_closing = True
+        self.logs.stop_writing()
         for close in self.control.closers.copy().values():
             close()
 
@@ -364,21 +441,24 @@ class HostTransport(Transport):
         for peer in list(self._peers.values()):
             self._io.run(peer.say_goodbye, exits)
         # A peer hangs up when it reads the goodbye. Closing sooner could discard what came before.
-        while links := [p.link for p in self._peers.values() if isinstance(p.link, SocketLink)]:
+        while True:
+            links = [p.link for p in self._peers.values() if isinstance(p.link, SocketLink)]
             now = time.monotonic()
             is_safe = now > began + MIN_LINGER and not any(link.has_unsent for link in links)
-            if is_safe or now > self._close_by:
+            if not links or is_safe or now > self._close_by:
                 break
             await asyncio.sleep(min(0.001 + (now - began) / 10, 0.05))
         while self._peers:
             self._peers.popitem()[1].close()
-        self.polling.close()
+        self._polling.close()
+        self.logs.sizes_writer = None
         self._backlog.clear()
         self._calls.clear()
         self._lent.clear()
         self._is_open = False
         # Replacing the engine frees what it held.
-        self.engine = Engine(self.rank, self.size, b"")
+        self._shared.drop_frames()
+        self.engine = Engine(self._shared, b"")
         shared_files.free_all()
         self._io.leave(self)
         self._closed.set()

@@ -3,6 +3,8 @@
 A rank knows only which neighbour it waits for, and that neighbour may itself be waiting. So a rank
 with a slow collective publishes its turns in the group's store, and a rank that must name the late
 ones reads everyone's.
+
+Only the engine's thread may touch anything here.
 """
 
 import heapq
@@ -12,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from asyncobj._errors import DeadlineError, name_ranks
-from asyncobj._protocol.collectives import Collectives, CollectiveState, PayloadProgress
+from asyncobj._protocol.collectives import Collectives, CollectiveState, State
 from asyncobj._protocol.effects import (
     Effect,
     Finish,
@@ -23,7 +25,6 @@ from asyncobj._protocol.effects import (
     Turns,
     Warn,
 )
-from asyncobj._protocol.frames import Kind
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.requests import Collective, Receive, Request, Send
@@ -88,7 +89,8 @@ class Deadlines:
 
     def tick(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
-            if (request := heapq.heappop(self._heap)[2]) in self._watched:
+            _, _, request = heapq.heappop(self._heap)
+            if request in self._watched:
                 self._check(request, now)
         self._read_turns()
         turns = self._collectives.unfinished_turns()
@@ -103,7 +105,8 @@ class Deadlines:
         """Report the slow collectives. `made` is None if the store could not be read."""
         requests, self._awaiting_turns = self._awaiting_turns, {}
         for request, has_expired in requests.items():
-            if call := self._collectives.by_request.get(request):
+            call = self._collectives.by_request.get(request)
+            if call:
                 self._report(request, has_expired, self._blame(call, made))
         self._read_turns()
 
@@ -115,8 +118,11 @@ class Deadlines:
 
     def _check(self, request: Request, now: float) -> None:
         if isinstance(request.action, Receive) and not self._mailbox.is_waiting(request):
-            return  # An earlier withdrawal has just let a message reach it.
-        deadline, warn_at = request.started + self._limit(request), request.started + WARN_AFTER
+            return  # It has just ended.
+        if self._is_fetching_poll(request, now):
+            self._look_at(request, now + _TICK)
+            return
+        deadline, warn_at = request.started + _limit(request), request.started + WARN_AFTER
         has_expired = now >= deadline
         is_slow = now >= warn_at and not self._watched[request]
         if not has_expired:
@@ -126,23 +132,21 @@ class Deadlines:
             return
         if isinstance(request.action, Collective):
             self._to_report[request] = has_expired
-            return
-        self._report(request, has_expired, self._blame_for_message(request))
-        if has_expired and isinstance(request.action, Receive):
-            self._mailbox.withdraw(request, None)
+        else:
+            self._report(request, has_expired, self._blame_for_message(request))
 
-    def _limit(self, request: Request) -> float:
-        action = request.action
-        if isinstance(action, Collective):
-            return max(request.timeout, MIN_COLLECTIVE_TIMEOUT)
-        is_poll = isinstance(action, Receive) and request.timeout == 0
-        return FETCH_TIMEOUT if is_poll and self._mailbox.is_matched(request) else request.timeout
+    def _is_fetching_poll(self, request: Request, now: float) -> bool:
+        """Return whether this is a receive with timeout=0 that has found a large message."""
+        is_poll = isinstance(request.action, Receive) and request.timeout == 0
+        has_time = now < request.started + FETCH_TIMEOUT
+        return is_poll and has_time and self._mailbox.has_message_for(request)
 
     def _blame_for_message(self, request: Request) -> _Blame:
         action, peers = request.action, peers_of(request, self._rank, self._size)
         assert not isinstance(action, Collective)
         lost = peers & self._losses.known.keys()
-        words = name_ranks(ranks := peers - lost or peers)
+        ranks = peers - lost or peers
+        words = name_ranks(ranks)
         others = self._mailbox.other_tags(request, peers) if isinstance(action, Receive) else []
         if action.tag or others:
             words += f", with tag {action.tag}"
@@ -155,20 +159,18 @@ class Deadlines:
         return _Blame(ranks, words)
 
     def _blame(self, call: CollectiveState, made: Mapping[int, Turns] | None) -> _Blame:
-        if made is not None and not call.has_sizes and call.round == 0:
+        if made is not None and call.state in (State.HELD, State.SIZES):
             others = (rank for rank in range(self._size) if rank != self._rank)
             late = {rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.turn}
             if late:
                 punctual = [rank for rank in range(self._size) if rank not in late]
                 return _Blame(late, f"{name_ranks(late)}, which had not made the call", punctual)
-        payloads = call.payloads or PayloadProgress()
-        busy = {part.src for part in call.parts if part.kind == Kind.STAGED} & set(payloads.awaited)
-        if any(payload.is_staged for payload in payloads.own.values()):
-            busy = {self._rank}
+        busy = call.payloads.busy_accelerators() if call.payloads else set()
         if busy:
             words = f"{name_ranks(busy)}, whose accelerator was busy when it made the call"
             return _Blame(busy, words)
-        silent = payloads.culprits() or self._collectives.waiting_for(call) or {self._rank}
+        culprits = call.payloads.culprits() if call.payloads else set()
+        silent = culprits or self._collectives.waiting_for(call) or {self._rank}
         words = f"{name_ranks(silent)}, which had stopped answering or could not be reached"
         return _Blame(silent, words)
 
@@ -177,12 +179,15 @@ class Deadlines:
         lateness = Lateness(ranks, request.timeout, punctual)
         if not has_expired:
             text = f"{request} has waited {WARN_AFTER:g} s for {words}"
-            return self._effects.append(Warn(request, text, lateness))
+            self._effects.append(Warn(request, text, lateness))
+            return
         fate = _FATES[type(request.action)]
         text = f"{request} timed out after {request.timeout:g} s waiting for {words}. {fate}"
-        is_held = not isinstance(request.action, Receive)
         error = DeadlineError(text, ranks=ranks)
-        self._effects.append(Finish(request, error, is_held, lateness=lateness))
+        if not isinstance(request.action, Receive):
+            self._effects.append(Finish(request, error, is_held=True, lateness=lateness))
+        elif self._mailbox.expire(request, error):  # A waiter may have given it a message just now.
+            self._effects.append(Finish(request, error, lateness=lateness))
 
     def _look_at(self, request: Request, when: float) -> None:
         if when != math.inf:
@@ -193,6 +198,12 @@ class Deadlines:
         if when < self._timer:
             self._timer = when
             self._effects.append(SetTimer(when))
+
+
+def _limit(request: Request) -> float:
+    if isinstance(request.action, Collective):
+        return max(request.timeout, MIN_COLLECTIVE_TIMEOUT)
+    return request.timeout
 
 
 def peers_of(request: Request, rank: int, size: int) -> set[int]:

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from asyncobj._protocol.agreement import Loss
-from asyncobj._protocol.frames import AddressedPayload, Frame, Notice
-from asyncobj._protocol.matching import Message
+from asyncobj._protocol.frames import AddressedPayload, Frame, Notice, Sizes
 from asyncobj._protocol.requests import Received, Request
 
 Turns = Mapping[int, int]  # A number of collectives for each channel.
@@ -23,6 +22,12 @@ class Transmit(NamedTuple):
     confirm: bool = False
 
 
+class Append(NamedTuple):
+    """Write a frame to this rank's log of sizes, and call `Engine.sent` with this rank as peer."""
+
+    frame: Sizes
+
+
 class Connect(NamedTuple):
     """Make a link, and call `Engine.linked` or `Engine.lose`."""
 
@@ -37,9 +42,13 @@ class GiveUp(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Note each rank's address, so that later links need no store."""
+    """Note each rank's address, so that later links need no store.
+
+    Also offer the log of sizes to the local ranks, and call `Engine.reads_log` for each that does.
+    """
 
     addresses: list[bytes]
+    local_ranks: Sequence[int]
 
 
 class SetTimer(NamedTuple):
@@ -94,7 +103,6 @@ class Finish(NamedTuple):
     request: Request
     outcome: Received
     is_held: bool = False
-    message: Message | None = None
     lateness: Lateness | None = None  # This comes with a deadline's error.
 
 
@@ -106,6 +114,7 @@ class Release(NamedTuple):
 
 Effect = (
     Transmit
+    | Append
     | Connect
     | GiveUp
     | Joined

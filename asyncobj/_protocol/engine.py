@@ -1,6 +1,7 @@
 """One rank's protocol state for one group. Each method is an event, and appends to `effects`.
 
-The engine calls nobody. One thread owns it.
+The engine calls nobody. One thread owns it. Other threads touch only its `shared` part, and ask
+`waiting_for`.
 """
 
 import math
@@ -14,32 +15,35 @@ from asyncobj._protocol.effects import Effect, Finish, Noticed, Release, Transmi
 from asyncobj._protocol.frames import MAIL, AddressedPayload, Frame
 from asyncobj._protocol.losses import Losses
 from asyncobj._protocol.mailbox import Mailbox
-from asyncobj._protocol.matching import Message
-from asyncobj._protocol.outbox import Outbox
-from asyncobj._protocol.requests import (
-    Collective,
-    Content,
-    Contribution,
-    Receive,
-    Request,
-    Send,
-)
+from asyncobj._protocol.matching import Posted
+from asyncobj._protocol.outbox import Outbox, envelope_of
+from asyncobj._protocol.requests import Collective, Content, Contribution, Request, Send
+from asyncobj._protocol.shared import SharedState, number_channel
+from asyncobj._protocol.tickets import Ticket
 
 
 class Engine:
-    def __init__(self, rank: int, size: int, introduction: bytes) -> None:
+    def __init__(self, shared: SharedState, introduction: bytes) -> None:
+        """`introduction` is this rank's machine id, followed by its address."""
         self.effects: list[Effect] = []
-        self.rank = rank
-        self.size = size
+        self.shared = shared
+        self.rank = shared.rank
+        self.size = shared.size
         self.losses = Losses(self.effects)
-        self.collectives = Collectives(rank, size, introduction, self.effects, self.losses)
-        self.outbox = Outbox(rank, size, self.effects, self.losses)
-        self.mailbox = Mailbox(rank, size, self.effects, self.losses)
+        self.collectives = Collectives(shared, introduction, self.effects, self.losses)
+        self.outbox = Outbox(self.rank, self.effects, self.losses)
+        self.mailbox = Mailbox(shared, self.effects, self.losses)
         self._deadlines = Deadlines(
-            rank, size, self.effects, self.collectives, self.mailbox, self.losses
+            self.rank, self.size, self.effects, self.collectives, self.mailbox, self.losses
         )
 
+    def advance(self) -> None:
+        """Act on what any thread has added to the shared state. Tickets come by `start`."""
+        self.collectives.advance()
+        self.mailbox.advance()
+
     def take_effects(self) -> list[Effect]:
+        self.advance()
         effects = self.effects.copy()
         self.effects.clear()
         for effect in effects:
@@ -47,37 +51,43 @@ class Engine:
                 self._deadlines.forget(effect.request)
         return effects
 
-    def start(self, request: Request, contribution: Contribution, is_written: bool = False) -> None:
-        """With `is_written`, a collective's first frames have gone ahead of the engine."""
+    def start(self, ticket: Ticket, contribution: Contribution) -> None:
+        """Take over a call that has been committed, and that no other thread has finished."""
+        request, number = ticket.request, ticket.number
+        action = request.action
+        assert number is not None
+        self._configure(ticket)
         self._deadlines.watch(request)
-        self.mailbox.configure(request.context)
-        match request.action:
-            case Collective() as action:
-                self.collectives.start(request, action, contribution, is_written)
-                if action.opens:
-                    self.mailbox.configure(action.opens)
-            case Send() as action:
-                self.outbox.start(request, action, contribution)
-            case Receive() as action:
-                self.mailbox.start(request, action)
-
-    def count_finished(self, request: Request, contribution: Contribution) -> None:
-        """Take, in place of `start`, a collective or a send that has ended ahead of the engine."""
-        if isinstance(request.action, Send):
-            self.outbox.count_finished(request.action, contribution)
+        if isinstance(action, Collective):
+            self.collectives.start(request, action, number, contribution, ticket.is_written)
+        elif isinstance(action, Send):
+            envelope = envelope_of(request, action, number, contribution, ticket.credit > 0)
+            self.outbox.start(request, action, envelope, contribution, ticket.is_written)
         else:
-            self.collectives.count_finished(request.context.number)
+            assert isinstance(ticket, Posted)
+            self.mailbox.start(ticket)
 
-    def withdraw(self, request: Request, message: Message | None) -> None:
-        """A call is no longer wanted. `message` is what a receive was given, if anything."""
-        match request.action:
-            case Collective():
-                self.collectives.withdraw(request)
-            case Send():
-                self.outbox.withdraw(request)
-            case Receive():
-                self.effects.append(Release(request))
-                self.mailbox.withdraw(request, message)
+    def count(self, ticket: Ticket) -> None:
+        """Take, in place of `start`, a call that its caller or a waiter has finished."""
+        request = ticket.request
+        self._configure(ticket)
+        if type(request.action) is Collective:
+            assert ticket.number is not None
+            self.collectives.count(request.context.number, ticket.number)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """A call is no longer wanted. A receive has already been withdrawn from the matcher."""
+        request = ticket.request
+        if isinstance(ticket, Posted):
+            self.mailbox.on_withdrawn(ticket)
+        elif isinstance(request.action, Send):
+            self.outbox.withdraw(request, request.action)
+        else:
+            self.collectives.withdraw(request)
+
+    def reads_log(self, peer: int) -> None:
+        """A local rank reads this rank's log of sizes from now on."""
+        self.collectives.announcer.on_log_reader(peer)
 
     def notify(self, peer: int, topic: int, data: bytes) -> None:
         self.effects.append(Transmit(peer, frames.Notice(topic, data)))
@@ -87,7 +97,7 @@ class Engine:
             case frames.Sizes():
                 self.collectives.on_sizes(peer, frame)
             case frames.Envelope():
-                self.mailbox.on_envelope(peer, frame)
+                self.shared.file(peer, frame)
             case frames.Body():
                 self.mailbox.on_content(peer, frame.number, frame.data)
             case frames.Accept():
@@ -95,10 +105,12 @@ class Engine:
             case frames.Decline():
                 self.outbox.on_decline(peer, frame)
             case frames.Credit():
-                self.outbox.on_credit(peer, frame)
+                returned = self.shared.credit_returned
+                returned[peer] = returned.get(peer, 0) + frame.nbytes
             case frames.Notice():
                 self.effects.append(Noticed(peer, frame))
             case frames.Lost():
+                self.advance()
                 if self.losses.hear(frame):
                     self.collectives.abort_doomed()
 
@@ -130,8 +142,10 @@ class Engine:
         match frame:
             case AddressedPayload() if frame.channel == MAIL:
                 self.outbox.on_sent(peer, frame.turn)
-            case frames.Sizes() | AddressedPayload():
-                self.collectives.on_sent(peer, frame)
+            case AddressedPayload():
+                self.collectives.on_payload_sent(peer, frame)
+            case frames.Sizes():
+                self.collectives.on_sizes_sent(peer, frame)
             case frames.Envelope() | frames.Body():
                 self.outbox.on_sent(peer, frame.number)
 
@@ -140,15 +154,18 @@ class Engine:
 
     def lose(self, peer: int, loss: Loss) -> None:
         """Nothing more will come from `peer`, and nothing more will reach it."""
+        self.advance()  # What it has sent until now must count first.
         self.losses.unlink(peer, loss)
         self.collectives.on_lost(peer)
         self.outbox.on_lost(peer)
         self.mailbox.on_lost(peer)
 
     def tick(self, now: float) -> None:
+        self.advance()  # A call that can end must not expire.
         self._deadlines.tick(now)
 
     def on_turns(self, made: Mapping[int, Turns] | None) -> None:
+        self.advance()
         self._deadlines.on_turns(made)
 
     def waiting_for(self, request: Request) -> set[int]:
@@ -157,3 +174,11 @@ class Engine:
             return peers_of(request, self.rank, self.size)
         call = self.collectives.by_request.get(request)
         return self.collectives.waiting_for(call) if call else set()
+
+    def _configure(self, ticket: Ticket) -> None:
+        request = ticket.request
+        self.mailbox.configure(request.context)
+        if type(request.action) is Collective and request.action.opens:
+            assert ticket.number is not None
+            number_channel(request.action.opens, request.context.number, ticket.number)
+            self.mailbox.configure(request.action.opens)

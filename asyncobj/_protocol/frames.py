@@ -19,7 +19,7 @@ class Kind(enum.IntEnum):
     STAGED = 3  # A payload will follow once the sender's accelerator has written it.
     HELD = 4  # A small message will follow; its sender is out of credit.
     FAILED = 5  # The data says why the sender cannot do its part.
-    DISAGREED = 6  # The sender saw two signatures. In the second round, the data is its own call.
+    DISAGREED = 6  # The sender has seen two signatures that do not agree.
 
 
 class Part(NamedTuple):
@@ -31,12 +31,20 @@ class Part(NamedTuple):
     data: bytes = b""
 
 
+class Scope(enum.IntEnum):
+    """Whose parts a frame of sizes holds, and for whom."""
+
+    OWN = 0  # One rank's, for its local ranks.
+    REMOTE = 1  # Those of all ranks that are not local, from a leader for its local ranks.
+    RELAYED = 2  # Those that cross one edge of the tree of leaders.
+
+
 class Sizes(NamedTuple):
-    """The parts that cross one edge of the tree. Round 1 follows only after a mismatch."""
+    """What ranks tell each other in the first phase of a collective."""
 
     channel: int
     turn: int
-    round: int
+    scope: int
     signature: int
     parts: list[Part]
 

@@ -71,14 +71,28 @@ class Ready(NamedTuple):
 
 
 class WakeupFile(NamedTuple):
-    """Comes with the file by which to wake the sender after a write to its log."""
+    """Comes with the file that the sender sets after each write to the log that it offers next."""
 
 
-class LogFile(NamedTuple):
-    """Comes with the log that the sender will read, unless it has none. A local link begins so."""
+class LogOffer(NamedTuple):
+    """Comes with a log of the sender's, which the peer may read from this offset on."""
 
-    has_files: int
+    purpose: int
+    offset: int
 
 
-_LogFrame = WakeupFile | LogFile
-LinkFrame = _LogFrame | Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready
+class LogRead(NamedTuple):
+    """Says that the peer needs nothing before this offset of a log. The first answers the offer."""
+
+    purpose: int
+    offset: int
+
+
+class LogRefusal(NamedTuple):
+    """Says that the peer cannot read a log that it was offered."""
+
+    purpose: int
+
+
+LogFrame = WakeupFile | LogOffer | LogRead | LogRefusal
+LinkFrame = LogFrame | Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready

@@ -1,30 +1,24 @@
-"""The receiving side of messages: a matcher for each channel and tag, and a bound on what is kept.
+"""The engine's side of the receives: it runs the matcher for those that nobody waits for, asks for
+the large messages that they want, and keeps the bound on what no receive has asked for.
 
-A message stays here until its object has come whole, and a receive that is withdrawn puts its
-message back, so no message is ever lost or delivered twice.
+Each channel holds at most `max_buffered` such bytes. While there is room, the mailbox accepts small
+messages unasked and returns their credit at once.
 
-Each channel holds at most `max_buffered` bytes that no receive has asked for. While there is room,
-the mailbox accepts small messages unasked and returns their credit at once.
+Only the engine's thread may touch anything here. Other threads pair messages too, so the mailbox
+learns of every pair from the matcher's reports, and of its own pairs in the same way.
 """
 
-import itertools
 import math
 import weakref
 from collections import Counter, OrderedDict
+from typing import cast
 
 from asyncobj._protocol import agreement
-from asyncobj._protocol.effects import Connect, Effect, Finish, PayloadStarted, Transmit
-from asyncobj._protocol.frames import (
-    Accept,
-    Credit,
-    Decline,
-    Envelope,
-    Kind,
-    decode_text,
-    encode_text,
-)
+from asyncobj._protocol.agreement import Loss
+from asyncobj._protocol.effects import Connect, Effect, Finish, PayloadStarted, Release, Transmit
+from asyncobj._protocol.frames import Accept, Credit, Decline, encode_text
 from asyncobj._protocol.losses import Losses
-from asyncobj._protocol.matching import Matcher, Message
+from asyncobj._protocol.matching import Address, Message, Place, Posted
 from asyncobj._protocol.outbox import MAX_WINDOW, MESSAGE_OVERHEAD, window
 from asyncobj._protocol.requests import (
     DEFAULT_MAX_BUFFERED,
@@ -34,50 +28,37 @@ from asyncobj._protocol.requests import (
     Receive,
     Request,
 )
+from asyncobj._protocol.shared import SharedState
 
 _UNSEEN = Context("", 0, math.inf, DEFAULT_MAX_BUFFERED)  # For a channel not used here yet.
 
 _MAX_SCANNED = 64
-
-Address = tuple[int, int]  # A channel and a tag.
+_MAX_FETCHED = 16  # So many of one source's messages may be on their way to posted receives.
 
 
 class Mailbox:
-    def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
-        self.matchers: dict[Address, Matcher] = {}  # None of them is empty.
+    def __init__(self, shared: SharedState, effects: list[Effect], losses: Losses) -> None:
         self.held: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
-        self.filed: Counter[int] = Counter()  # The number of messages so far, by source.
-        self._rank = rank
-        self._size = size
+        self._rank = shared.rank
+        self._size = shared.size
+        self._matcher = shared.matcher
+        self._arrivals = shared.arrivals
         self._effects = effects
         self._losses = losses
-        self._arrivals = itertools.count()
+        self._receives: dict[Request, Posted] = {}  # Those that have yet to be finished.
+        self._fetching: set[Request] = set()  # Those of them whose message is on its way.
+        self._changed: dict[tuple[Address, int | None], None] = {}  # The queues to look at.
         # The messages whose objects have yet to come, by source and number.
-        self._incomplete: dict[tuple[int, int], tuple[Message, Address]] = {}
+        self._incomplete: dict[tuple[int, int], Place] = {}
         self._contexts: weakref.WeakValueDictionary[int, Context] = weakref.WeakValueDictionary()
         # A service's context goes with the service. A name can be used again, so these are kept.
         self._named_contexts: dict[int, Context] = {}
         # By channel, the messages to accept as soon as there is room, with no receive posted.
-        self._wanted: dict[int, OrderedDict[Message, None]] = {}
+        self._wanted: dict[int, OrderedDict[Place, None]] = {}
         self._owed: Counter[int] = Counter()  # The credit to return, by peer.
         self._is_linked_to_all = False
 
-    def is_waiting(self, request: Request) -> bool:
-        matcher = self.matchers.get(address_of(request))
-        return bool(matcher and (matcher.is_posted(request) or matcher.is_matched(request)))
-
-    def is_matched(self, request: Request) -> bool:
-        return self.matchers[address_of(request)].is_matched(request)
-
-    def other_tags(self, request: Request, ranks: set[int]) -> list[tuple[int, int]]:
-        """Return some senders among `ranks`, each with a tag, whose messages no receive wants."""
-        channel, own_tag = address_of(request)
-        return [
-            (src, tag)
-            for (number, tag), matcher in itertools.islice(self.matchers.items(), _MAX_SCANNED)
-            if number == channel and tag != own_tag
-            for src in matcher.unexpected_sources() & ranks
-        ]
+    # Events
 
     def configure(self, context: Context) -> None:
         """Take a channel's limits from a call on it. The default does not undo a chosen bound."""
@@ -85,77 +66,40 @@ class Mailbox:
         if not is_chosen or self._contexts.get(context.number) is context:
             return
         self._contexts[context.number] = context
-        if not context.buffers_large:  # Only services' channels buffer large messages.
+        if context.buffers_large:  # Large messages may have come before this rank knew that.
+            for place in self._incomplete.values():
+                if place.message.address[0] == context.number and not place.message.is_accepted:
+                    self._wanted.setdefault(context.number, OrderedDict())[place] = None
+        else:
             self._named_contexts[context.number] = context
-        # Large messages may have come before this rank knew that the channel buffers them.
-        for message, (channel, _) in self._incomplete.values() if context.buffers_large else ():
-            if channel == context.number and not message.is_accepted:
-                self._wanted.setdefault(channel, OrderedDict())[message] = None
         self._accept_within_room(context.number)
 
-    def start(self, request: Request, action: Receive) -> None:
+    def start(self, posted: Posted) -> None:
         # Without a link to a rank, its death would go unnoticed.
-        if action.src is not None:
-            self._effects.append(Connect(action.src))
+        if posted.src is not None:
+            self._effects.append(Connect(posted.src))
         elif not self._is_linked_to_all:
             self._is_linked_to_all = True
             self._effects += map(Connect, range(self._size))
-        address = address_of(request)
-        matcher = self._matcher(address)
-        matcher.post(request)
-        if self._losses.down and matcher.is_posted(request):
-            self._fail_if_hopeless(matcher, request)
-        self._tidy(address)
+        self._receives[posted.request] = posted
+        self._changed[posted.address, posted.src] = None
+        if posted.result:  # Its report may have come before its ticket.
+            self._finish(posted)
 
-    def withdraw(self, request: Request, message: Message | None) -> None:
-        """Take a receive back, or else the message that it was given."""
-        address = address_of(request)
-        matcher = self._matcher(address)
-        matcher.withdraw(request)
-        if message:
-            self.held[request.context.number] += _cost(message)
-            matcher.add(message)
-        self._tidy(address)
+    def on_withdrawn(self, posted: Posted) -> None:
+        self._forget(posted)
+        self._effects.append(Release(posted.request))
 
-    def on_envelope(self, src: int, frame: Envelope) -> None:
-        if frame.number < self.filed[src]:
-            return  # Both the sender's caller and its engine have written it.
-        self.filed[src] = frame.number + 1
-        address = channel, _ = frame.channel, frame.tag
-        message = Message(
-            next(self._arrivals), src, None, bool(frame.weights_only), frame.number, frame.nbytes
-        )
-        if frame.kind == Kind.INLINE:
-            message.content, message.credit_owed = frame.data, frame.nbytes + MESSAGE_OVERHEAD
-        elif frame.kind == Kind.FAILED:
-            message.content = Failure(src, decode_text(frame.data))
-        if message.content is not None:
-            self.held[channel] += _cost(message)
-            if self.held[channel] <= self._room(channel):
-                self._repay(message)
-        else:
-            message.is_accepted = False
-            self._incomplete[src, frame.number] = message, address
-            is_small = frame.kind == Kind.HELD
-            if is_small:
-                self._send_credit(src)
-            # A rank that sends to itself could not go on to its receive otherwise.
-            if is_small or src == self._rank or self._context(channel).buffers_large:
-                self._wanted.setdefault(channel, OrderedDict())[message] = None
-        self._matcher(address).add(message)
-        self._tidy(address)
-
-    def is_expecting(self, src: int, number: int) -> bool:
-        return (src, number) in self._incomplete
-
-    def context_of(self, src: int, number: int) -> Context:
-        return self._context(self._incomplete[src, number][1][0])
+    def expire(self, request: Request, error: Exception) -> bool:
+        """Take a receive out of its queue, unless it has a message. Return whether this did."""
+        posted = self._receives[request]
+        if not self._matcher.fail(posted, error):
+            return False
+        self._forget(posted)
+        return True
 
     def on_content(self, src: int, number: int, content: Content) -> None:
-        message, address = self._incomplete.pop((src, number))
-        message.content = content
-        self.matchers[address].advance(src)
-        self._tidy(address)
+        self._complete(self._incomplete[src, number], content)
 
     def on_lost(self, peer: int) -> None:
         """Forget what the peer had only offered. Those sends never succeeded.
@@ -164,81 +108,202 @@ class Mailbox:
         go to the receive that was meant for this.
         """
         failure = Failure(peer, "this rank was lost before the whole message had arrived")
-        unmatched = []
-        for key in sorted((key for key in self._incomplete if key[0] == peer), reverse=True):
-            message, address = self._incomplete.pop(key)
-            self._stop_counting(address[0], message)
-            message.content, message.nbytes, message.is_accepted = failure, 0, True
-            if self.matchers[address].messages_from(peer)[-1] is message:
-                unmatched.append((self.matchers[address], self.matchers[address].drop_last(peer)))
-        for matcher, request in reversed(unmatched):
-            if request:
-                matcher.post(request)
-        for address, matcher in list(self.matchers.items()):
-            matcher.advance(peer)
-            for request in matcher.unmatched():
-                self._fail_if_hopeless(matcher, request)
-            self._tidy(address)
+        offers = [place for (src, _), place in self._incomplete.items() if src == peer]
+        last_whole = {
+            address: self._last_whole_arrival(address, peer)
+            for address in {place.message.address for place in offers}
+        }
+        for place in offers:
+            message = place.message
+            self._stop_wanting(place)
+            message.nbytes, message.is_accepted = 0, True
+            if message.arrival > last_whole[message.address]:
+                self._matcher.discard(place)
+            self._complete(place, failure)
+            self._recount(place)
+        for address in self._matcher.addresses_with_receives():
+            self._changed[address, peer] = None
 
-    def _on_match(self, request: Request, message: Message) -> None:
-        if not message.is_accepted:
-            self._accept(request.context.number, message, request.context.max_bytes)
-            self._effects.append(PayloadStarted(request))
+    def advance(self) -> None:
+        """Take every step that the messages and receives so far allow."""
+        for place in self._arrivals.take():
+            self._on_arrival(place)
+        self._read_reports()
+        while self._changed:
+            changed, self._changed = self._changed, {}
+            for address, src in changed:
+                self._serve(address, src)
 
-    def _on_deliver(self, request: Request, message: Message) -> None:
-        self._stop_counting(request.context.number, message)
-        self._repay(message)
-        self._effects.append(Finish(request, agreement.received(request, message), False, message))
+    # Questions
 
-    def _fail_if_hopeless(self, matcher: Matcher, request: Request) -> None:
-        action, down = request.action, self._losses.down
+    def is_waiting(self, request: Request) -> bool:
+        return request in self._receives
+
+    def has_message_for(self, request: Request) -> bool:
+        return self._matcher.has_message_for(self._receives[request])
+
+    def other_tags(self, request: Request, ranks: set[int]) -> list[tuple[int, int]]:
+        """Return some senders among `ranks`, each with a tag, whose messages no receive wants."""
+        channel, own_tag = self._receives[request].address
+        return [
+            (src, tag)
+            for number, tag in self._matcher.addresses_with_messages(_MAX_SCANNED)
+            if number == channel and tag != own_tag
+            for src in self._matcher.senders((number, tag)) & ranks
+            if self._matcher.backlog((number, tag), src) > 0
+        ]
+
+    def is_expecting(self, src: int, number: int) -> bool:
+        return (src, number) in self._incomplete
+
+    def context_of(self, src: int, number: int) -> Context:
+        return self._context(self._incomplete[src, number].message.address[0])
+
+    # Pairs
+
+    def _serve(self, address: Address, src: int | None) -> None:
+        self._matcher.match(address, src)
+        self._read_reports()
+        if self._incomplete:
+            self._fetch_wanted(address, src)
+        if self._losses.down:
+            self._fail_hopeless(address, src)
+            self._fail_hopeless(address, None)
+        self._accept_within_room(address[0])
+        self._matcher.tidy(address, src)
+
+    def _on_arrival(self, place: Place) -> None:
+        message = place.message
+        channel, src = message.address[0], message.src
+        self._changed[message.address, src] = None
+        self._recount(place)
+        if message.content is not None:
+            if place.claim or self.held[channel] <= self._room(channel):
+                self._repay(message)
+            return
+        self._incomplete[src, message.number] = place
+        if message.is_small:  # Its sender has run out of credit.
+            self._send_credit(src)
+        # A rank that sends to itself could not go on to its receive otherwise.
+        if message.is_small or src == self._rank or self._context(channel).buffers_large:
+            self._wanted.setdefault(channel, OrderedDict())[place] = None
+
+    def _read_reports(self) -> None:
+        matcher = self._matcher
+        for _ in range(len(matcher.returned)):
+            place = matcher.returned.popleft()
+            self._recount(place)
+            self._recount(place.successor[None])
+            self._changed[place.message.address, place.message.src] = None
+        for _ in range(len(matcher.paired)):
+            posted = matcher.paired.popleft()
+            place = cast(Place, posted.result[None])
+            self._recount(place)
+            self._repay(place.message)
+            self._changed[posted.address, place.message.src] = None
+            self._finish(posted)
+
+    def _finish(self, posted: Posted) -> None:
+        request, result = posted.request, posted.result[None]
+        if request in self._receives and isinstance(result, Place):
+            outcome = agreement.received(request, result.message)
+            self._effects.append(Finish(request, outcome))
+        elif request in self._receives and isinstance(result, Exception):
+            self._effects.append(Finish(request, result))
+        self._forget(posted)
+
+    def _forget(self, posted: Posted) -> None:
+        self._receives.pop(posted.request, None)
+        self._fetching.discard(posted.request)
+        self._changed[posted.address, posted.src] = None
+
+    # Losses
+
+    def _fail_hopeless(self, address: Address, src: int | None) -> None:
+        while True:
+            first = self._matcher.receives(address, src, 1)
+            lost = self._lost_to(first[0]) if first else None
+            if not lost or self._matcher.has_message_for(first[0]):
+                return
+            if self._matcher.fail(first[0], agreement.lost_error(first[0].request, lost)):
+                self._finish(first[0])
+
+    def _lost_to(self, posted: Posted) -> dict[int, Loss]:
+        """Return the lost ranks for want of which a receive can get no new message."""
+        action, down = posted.request.action, self._losses.down
         assert isinstance(action, Receive)
         needed = action.needs if action.src is None else {action.src}
-        lost = {rank: loss for rank, loss in down.items() if not needed or rank in needed}
-        if lost and (needed or len(lost) >= self._size - 1):
-            matcher.withdraw(request)
-            self._effects.append(Finish(request, agreement.lost_error(request, lost)))
+        if needed:
+            return {rank: loss for rank, loss in down.items() if rank in needed}
+        return down if len(down) >= self._size - 1 else {}
 
-    def _matcher(self, address: Address) -> Matcher:
-        if address not in self.matchers:
-            self.matchers[address] = Matcher(self._on_match, self._on_deliver)
-        return self.matchers[address]
+    def _last_whole_arrival(self, address: Address, src: int) -> int:
+        messages = [place.message for place in self._matcher.messages(address, src, None)]
+        return max((each.arrival for each in messages if each.content is not None), default=0)
 
-    def _tidy(self, address: Address) -> None:
-        """End an event, which may have emptied a matcher or made room."""
-        if self.matchers[address].is_empty():
-            del self.matchers[address]
-        self._accept_within_room(address[0])
+    # Offers
+
+    def _fetch_wanted(self, address: Address, src: int | None) -> None:
+        """Accept the offers that posted receives are waiting for, whether or not there is room."""
+        matcher = self._matcher
+        for posted, place in matcher.candidates(address, src):
+            request, sender = posted.request, place.message.src
+            if request in self._receives and request not in self._fetching:
+                self._fetching.add(request)
+                self._effects.append(PayloadStarted(request))
+            wanted = max(1, len(matcher.receives(address, sender, _MAX_FETCHED)))
+            for offer in matcher.messages(address, sender, wanted):
+                # An offer that another thread has filed just now is accepted in the next pass.
+                is_known = (sender, offer.message.number) in self._incomplete
+                if is_known and not offer.message.is_accepted:
+                    self._accept(offer, request.context.max_bytes)
 
     def _accept_within_room(self, channel: int) -> None:
-        while wanted := self._wanted.get(channel):
-            message, held = next(iter(wanted)), self.held[channel]
-            if held and _cost(message) and held + _cost(message) > self._room(channel):
+        while channel in self._wanted:
+            place = next(iter(self._wanted[channel]))
+            held, cost = self.held[channel], _cost(place.message)
+            if held and cost and held + cost > self._room(channel):
                 return
-            self._accept(channel, message, self._context(channel).max_bytes)
+            self._accept(place, self._context(channel).max_bytes)
 
-    def _accept(self, channel: int, message: Message, max_bytes: float) -> None:
-        self._stop_counting(channel, message)
-        self.held[channel] += _cost(message)
+    def _accept(self, place: Place, max_bytes: float) -> None:
+        message = place.message
+        self._stop_wanting(place)
         message.is_accepted = True
-        if refusal := agreement.check_size(message.nbytes, max_bytes):
-            del self._incomplete[message.src, message.number]
-            message.content = refusal
+        self._recount(place)
+        refusal = agreement.check_size(message.nbytes, max_bytes)
+        if refusal:
             text = encode_text(agreement.explain_refusal(message.src, refusal, max_bytes))
             self._effects.append(Transmit(message.src, Decline(message.number, text)))
+            self._complete(place, refusal)
         else:
             self._effects.append(Transmit(message.src, Accept(message.number)))
 
-    def _stop_counting(self, channel: int, message: Message) -> None:
-        """Take a message out of its channel's bytes, or out of those that wait for room."""
-        if message.is_accepted:
-            self.held[channel] -= _cost(message)
+    def _complete(self, place: Place, content: Content) -> None:
+        message = place.message
+        del self._incomplete[message.src, message.number]
+        message.content = content
+        self._changed[message.address, message.src] = None
+
+    def _stop_wanting(self, place: Place) -> None:
+        channel = place.message.address[0]
+        if channel in self._wanted:
+            self._wanted[channel].pop(place, None)
+            if not self._wanted[channel]:
+                del self._wanted[channel]
+
+    # The bound
+
+    def _recount(self, place: Place) -> None:
+        """Bring a channel's bytes up to date with one place. Reports may come in any order."""
+        message = place.message
+        cost = _cost(message) if message.is_accepted and not place.claim else 0
+        if cost != place.counted:
+            channel = message.address[0]
+            self.held[channel] += cost - place.counted
+            place.counted = cost
             if not self.held[channel]:
                 del self.held[channel]
-        elif wanted := self._wanted.get(channel):
-            wanted.pop(message, None)
-            if not wanted:
-                del self._wanted[channel]
 
     def _context(self, channel: int) -> Context:
         return self._contexts.get(channel, _UNSEEN)
@@ -255,13 +320,9 @@ class Mailbox:
             self._send_credit(message.src)
 
     def _send_credit(self, peer: int) -> None:
-        if owed := self._owed.pop(peer, 0):
+        owed = self._owed.pop(peer, 0)
+        if owed:
             self._effects.append(Transmit(peer, Credit(owed)))
-
-
-def address_of(request: Request) -> Address:
-    assert isinstance(request.action, Receive)
-    return request.context.number, request.action.tag
 
 
 def _cost(message: Message) -> int:

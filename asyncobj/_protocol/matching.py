@@ -1,163 +1,262 @@
-"""Matches receives with messages, as MPI does. Both transports use this.
+"""Pairs receives with messages, as MPI does. Both transports use this.
 
-Receives are served in the order posted, and each takes the earliest message that suits it. A
-message may be matched before its object has come. It is delivered only once that has, and after
-every earlier message from its source.
+Receives are served in the order posted, and each takes the earliest message that suits it. A large
+message waits in its queue while its object is on its way, and is paired only once that has come. So
+a receive that is withdrawn meanwhile has nothing to undo, and the next one moves up.
 
-A source's k-th matched receive belongs to its k-th message, and nothing else records the pairing.
-So when a receive is withdrawn or a message is put back, the later ones move up with no work.
+Who may touch what: any thread may call any method, except that one thread alone takes from `paired`
+and `returned`. There is no lock, since a signal handler may have to receive while the thread that
+it has stopped is in here. A pair is made by two decisions:
+
+1. The message's place in its queue is *claimed* for one receive. So no message is given twice.
+2. The receive's *result* is decided to be that place. So no receive gets two messages.
+
+If the second fails, because the receive has another result by then, the message gets a new place at
+the same point of the queue. The same happens when a receive gives its message back. A claimed place
+stays first in its queue until all this is done, and any thread that finds it there finishes it.
 """
 
 import bisect
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
+from asyncobj import _atomic
+from asyncobj._errors import ClosedError
 from asyncobj._protocol.requests import Content, Receive, Request
+from asyncobj._protocol.tickets import Ticket
+
+Address = tuple[int, int]  # A channel and a tag.
+Q = TypeVar("Q")
+
+_ARRIVAL = attrgetter("message.arrival")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Message:
-    """A send, as its receiver keeps it."""
+    """A send, as its receiver keeps it. Once `content` is set, any thread may deliver it."""
 
-    arrival: int  # Its place among all the messages that have reached this rank.
+    arrival: int  # When it reached this rank, by `Matcher.now`.
+    address: Address
     src: int
     content: Content | None = None  # This is None until the object has come.
     weights_only: bool = False
+    # By their settings, what receives have made of it. One that is withdrawn leaves it to the next.
+    unpickled: dict[object, Any] = field(default_factory=dict)
+    # The rest belongs to the engine's thread.
     number: int = 0  # Its place among the messages from its source.
     nbytes: int = 0
+    is_small: bool = True
     is_accepted: bool = True  # Whether its sender has sent the object or has been asked to.
     credit_owed: int = 0  # What its sender gets back once it has been received.
-    unpickled: object = None  # What a withdrawn receive made of it, for the next one to reuse.
 
 
-class _Source:
-    def __init__(self) -> None:
-        self.messages: deque[Message] = deque()
-        self.matched: OrderedDict[Request, None] = OrderedDict()
+class Place:
+    """A message's stay in its queue. A place is used once, so a late step cannot undo a return."""
 
-    def first_unexpected(self) -> Message | None:
-        return self.messages[len(self.matched)] if len(self.messages) > len(self.matched) else None
+    def __init__(self, message: Message) -> None:
+        self.message = message
+        self.is_queued = False  # This only spares a thread from adding it again.
+        self.counted = 0  # What the engine has added to its channel's bytes for this place.
+        # The receive that it is claimed for, and None in place of that once it has been dealt with.
+        self.claim: _atomic.Once[Posted | None] = _atomic.Once()
+        self.successor: _atomic.Once[Place] = _atomic.Once()
+
+
+class Posted(Ticket):
+    """A receive's stay in its queue."""
+
+    def __init__(self, request: Request, call: Any) -> None:
+        super().__init__(request, {}, call)
+        action = request.action
+        assert isinstance(action, Receive)
+        self.address = request.context.number, action.tag
+        self.src = action.src
+        self.posted_at = 0  # By `Matcher.now`.
+        self.result: _atomic.Once[Place | Exception] = _atomic.Once()
+
+
+class _Queues(Generic[Q]):
+    """A queue for each address and source. Empty ones are dropped, since tags may never recur."""
+
+    def __init__(self, new_queue: Callable[[], Q]) -> None:
+        self.by_address: dict[Address, dict[int | None, Q]] = {}
+        self._new_queue = new_queue
+
+    def get(self, address: Address, src: int | None) -> Q | None:
+        by_source = self.by_address.get(address)
+        return by_source.get(src) if by_source else None
+
+    def open(self, address: Address, src: int | None) -> Q:
+        """Return a queue to add to. It may be dropped until then, so check it afterwards."""
+        by_source = self.by_address.setdefault(address, {})
+        queue = by_source.get(src)
+        return by_source.setdefault(src, self._new_queue()) if queue is None else queue
+
+    def tidy(self, address: Address, src: int | None) -> None:
+        by_source = self.by_address.get(address)
+        if by_source is not None:
+            _atomic.drop_if_empty(by_source, src)
+            _atomic.drop_if_empty(self.by_address, address)
 
 
 class Matcher:
-    """The receives and the messages of one channel and tag."""
+    def __init__(self) -> None:
+        # These two report what has happened, perhaps more than once.
+        self.paired: deque[Posted] = deque()
+        self.returned: deque[Place] = deque()  # Each has a successor.
+        self.now = itertools.count(1).__next__
+        self._receives: _Queues[OrderedDict[Posted, None]] = _Queues(OrderedDict)
+        self._messages: _Queues[deque[Place]] = _Queues(deque)
 
-    def __init__(
-        self,
-        on_match: Callable[[Request, Message], None],
-        on_deliver: Callable[[Request, Message], None],
-    ) -> None:
-        self._on_match = on_match
-        self._on_deliver = on_deliver
-        self._numbers = itertools.count()
-        self._sources: dict[int, _Source] = {}  # Only those that have messages.
-        # The unmatched receives by the source that they want, with their places in the order.
-        self._posted: dict[int | None, OrderedDict[Request, int]] = {}
-        self._matched: dict[Request, int] = {}  # With the source of the message.
+    def post(self, posted: Posted) -> None:
+        posted.posted_at = self.now()
+        while not posted.result:
+            queue = self._receives.open(posted.address, posted.src)
+            queue[posted] = None
+            if posted.result:  # Another thread has withdrawn it, and may have missed this entry.
+                self._unpost_if_ended(posted)
+                self.tidy(posted.address, posted.src)
+            elif self._receives.get(posted.address, posted.src) is queue:
+                return
 
-    def is_empty(self) -> bool:
-        return not self._sources and not self._posted
+    def add(self, place: Place) -> None:
+        """Put a message into its queue, by its arrival.
 
-    def is_posted(self, request: Request) -> bool:
-        """Return whether a receive is waiting, with no message yet."""
-        return request in self._posted.get(_wanted_by(request), ())
+        Two threads may both do so. The place is then there twice, but can be claimed only once.
+        """
+        message = place.message
+        while not place.claim:
+            queue = self._messages.open(message.address, message.src)
+            bisect.insort(queue, place, key=_ARRIVAL)
+            if place.claim:  # Another thread has added it too, and may have removed it since.
+                self._finish_pair(place)
+                self.tidy(message.address, message.src)
+            elif self._messages.get(message.address, message.src) is queue:
+                return
 
-    def is_matched(self, request: Request) -> bool:
-        """Return whether a receive has found its message, whose object is still on its way."""
-        return request in self._matched
+    def match(self, address: Address, src: int | None) -> None:
+        """Make every pair that a change to the queues of `src` has made possible."""
+        while True:
+            for posted, place in self.candidates(address, src):
+                if place.message.content is not None:
+                    place.claim.decide(posted)
+                    self._finish_pair(place)
+                    break
+            else:
+                return
 
-    def is_next(self, request: Request) -> bool:
-        """Return whether a receive is the first of those that wait for its source's messages."""
-        src = _wanted_by(request)
-        return src not in self._sources and next(iter(self._posted.get(src, ())), None) is request
+    def candidates(self, address: Address, src: int | None) -> list[tuple[Posted, Place]]:
+        """Return each source's first message with the receive whose turn it is, earliest first."""
+        # The queues are read one after another. Were a newer entry taken while an older one had
+        # been missed, they would be served out of order. So this leaves out all that is newer than
+        # its own start. Whoever adds such an entry sees to it that `match` runs afterwards.
+        now = self.now()
+        messages = self._messages.by_address.get(address)
+        receives = self._receives.by_address.get(address)
+        if not messages or not receives:
+            return []
+        from_anyone = receives.get(None, ())
+        if not from_anyone and src is not None and not (messages.get(src) and receives.get(src)):
+            return []
+        sources = messages.copy() if from_anyone or src is None else (src,)
+        places = []
+        for source in sources:
+            place = _atomic.first(messages.get(source, ()))
+            if place is not None and place.message.arrival < now:
+                places.append(place)
+        places.sort(key=_ARRIVAL)
 
-    def count(self, src: int | None) -> int:
-        """Return how many receives wait for messages from `src`, or are matched with them."""
-        source = None if src is None else self._sources.get(src)
-        return len(self._posted.get(src, ())) + (len(source.matched) if source else 0)
+        pairs = []
+        unused = _atomic.front(from_anyone, len(places)) if from_anyone else []
+        for place in places:
+            posted = _atomic.first(receives.get(place.message.src, ()))
+            if unused and (posted is None or unused[0].posted_at < posted.posted_at):
+                posted = unused.pop(0)
+            if posted is not None and posted.posted_at < now:
+                pairs.append((posted, place))
+        return pairs
 
-    def unmatched(self) -> list[Request]:
-        return [request for receives in self._posted.values() for request in receives]
+    def fail(self, posted: Posted, error: Exception) -> bool:
+        """End a receive with an error, unless it has a result. Return whether this did."""
+        has_failed = posted.result.decide(error) is error
+        self._unpost_if_ended(posted)
+        return has_failed
 
-    def unexpected_sources(self) -> set[int]:
-        return {src for src, source in self._sources.items() if source.first_unexpected()}
+    def withdraw(self, posted: Posted) -> None:
+        """End a receive, and give back its message if it has one. This may be repeated."""
+        result = posted.result.decide(ClosedError("the receive was withdrawn"))
+        if isinstance(result, Place):
+            self._put_back(result)
+        self._unpost_if_ended(posted)
 
-    def messages_from(self, src: int) -> Sequence[Message]:
-        source = self._sources.get(src)
-        return source.messages if source else ()
+    def discard(self, place: Place) -> None:
+        """Drop a message whose object will never come. No receive can have claimed it."""
+        place.claim.decide(None)
+        self._finish_pair(place)
 
-    def post(self, request: Request) -> None:
-        src = _wanted_by(request)
-        self._posted.setdefault(src, OrderedDict())[request] = next(self._numbers)
-        if src is None:
-            waiting = filter(None, map(_Source.first_unexpected, self._sources.values()))
-            earliest = min(waiting, key=attrgetter("arrival"), default=None)
-            src = earliest.src if earliest else None
-        if src is not None:
-            self.advance(src)
+    def receives(self, address: Address, src: int | None, count: int) -> list[Posted]:
+        """Return the first receives that ask for exactly this source."""
+        return _atomic.front(self._receives.get(address, src) or (), count)
 
-    def withdraw(self, request: Request) -> None:
-        if self.is_posted(request):
-            self._unpost(request)
-        elif (src := self._matched.pop(request, None)) is not None:
-            del self._sources[src].matched[request]
-            self.advance(src)
+    def messages(self, address: Address, src: int, count: int | None) -> list[Place]:
+        """Return a source's first messages, or with None all of them."""
+        return _atomic.front(self._messages.get(address, src) or (), count)
 
-    def add(self, message: Message) -> None:
-        """Take a new message, or one that was delivered to a receive which is now withdrawn."""
-        if message.src not in self._sources:
-            self._sources[message.src] = _Source()
-        messages = self._sources[message.src].messages
-        if messages and message.arrival < messages[-1].arrival:
-            bisect.insort(messages, message, key=attrgetter("arrival"))
-        else:
-            messages.append(message)
-        self.advance(message.src)
+    def backlog(self, address: Address, src: int) -> int:
+        """Return how many more messages than receives wait for each other. It may be negative."""
+        messages, receives = self._messages.get(address, src), self._receives.get(address, src)
+        return len(messages or ()) - len(receives or ())
 
-    def drop_last(self, src: int) -> Request | None:
-        """Forget a source's last message. Return the receive that had matched it, to post anew."""
-        source = self._sources[src]
-        request = None if source.first_unexpected() else source.matched.popitem()[0]
-        if request:
-            del self._matched[request]
-        source.messages.pop()
-        if not source.messages:
-            del self._sources[src]
-        return request
+    def has_message_for(self, posted: Posted) -> bool:
+        """Return whether a message that suits a receive is waiting, or is on its way."""
+        if posted.src is None:
+            return bool(self.senders(posted.address))
+        return bool(self._messages.get(posted.address, posted.src))
 
-    def advance(self, src: int) -> None:
-        """Match and deliver all that can be. Call this when a message from `src` has its object."""
-        if not (source := self._sources.get(src)):
-            return
-        while (message := source.first_unexpected()) and (request := self._take_posted(src)):
-            source.matched[request], self._matched[request] = None, src
-            self._on_match(request, message)
-        while source.matched and source.messages[0].content is not None:
-            request = source.matched.popitem(last=False)[0]
-            del self._matched[request]
-            self._on_deliver(request, source.messages.popleft())
-        if not source.messages:
-            del self._sources[src]
+    def senders(self, address: Address) -> set[int]:
+        """Return the sources that have a message waiting."""
+        by_source = self._messages.by_address.get(address, {}).copy()
+        return {src for src, queue in by_source.items() if src is not None and queue}
 
-    def _take_posted(self, src: int) -> Request | None:
-        """Remove and return the earliest receive that would take a message from `src`."""
-        if not (keys := [key for key in (src, None) if key in self._posted]):
-            return None
-        key = min(keys, key=lambda key: next(iter(self._posted[key].values())))
-        request = next(iter(self._posted[key]))
-        self._unpost(request)
-        return request
+    def addresses_with_messages(self, count: int) -> list[Address]:
+        return _atomic.front(self._messages.by_address, count)
 
-    def _unpost(self, request: Request) -> None:
-        src = _wanted_by(request)
-        del self._posted[src][request]
-        if not self._posted[src]:
-            del self._posted[src]
+    def addresses_with_receives(self) -> list[Address]:
+        return list(self._receives.by_address.copy())
 
+    def tidy(self, address: Address, src: int | None) -> None:
+        self._messages.tidy(address, src)
+        self._receives.tidy(address, src)
 
-def _wanted_by(request: Request) -> int | None:
-    assert isinstance(request.action, Receive)
-    return request.action.src
+    def _finish_pair(self, place: Place) -> None:
+        """Deal with a claimed place. Any number of threads may do so, at any time."""
+        posted = place.claim.peek()
+        if posted is not None:
+            if posted.result.decide(place) is place:
+                self.paired.append(posted)
+            else:
+                self._put_back(place)
+            self._unpost_if_ended(posted)
+            # The two refer to each other, which would keep the message until a garbage collection.
+            place.claim[None] = None
+        queue = self._messages.get(place.message.address, place.message.src)
+        try:
+            while queue:
+                queue.remove(place)
+                if _atomic.first(queue) is not place:
+                    break
+        except ValueError:
+            pass  # Another thread has removed it.
+
+    def _put_back(self, place: Place) -> None:
+        self.add(place.successor.decide(Place(place.message)))
+        self.returned.append(place)
+
+    def _unpost_if_ended(self, posted: Posted) -> None:
+        queue = self._receives.get(posted.address, posted.src)
+        if queue and posted.result:
+            queue.pop(posted, None)

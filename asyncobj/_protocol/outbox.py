@@ -1,13 +1,13 @@
-"""The sending side of messages.
+"""The engine's side of the sends: it sees each one through that its caller has not finished.
 
 A small message goes eagerly, for as long as the sender has credit with that peer. Any other is only
 offered, and moves when the receiver accepts it. Offers need no credit, so a receive can always
 reach the message that it wants, whatever else is waiting.
+
+Any thread may call the functions here. Only the engine's thread may touch an `Outbox`.
 """
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from asyncobj._protocol import agreement
 from asyncobj._protocol.effects import Effect, Finish, PayloadStarted, Release, Transmit
@@ -16,7 +16,6 @@ from asyncobj._protocol.frames import (
     Accept,
     AddressedPayload,
     Body,
-    Credit,
     Decline,
     Envelope,
     Kind,
@@ -37,58 +36,67 @@ def window(context: Context, size: int) -> float:
     return min(MAX_WINDOW, context.max_buffered / (8 * size))
 
 
+def envelope_of(
+    request: Request, action: Send, number: int, contribution: Contribution, has_credit: bool
+) -> Envelope:
+    """Return the first frame of a message."""
+    if isinstance(contribution, Failure):
+        data = encode_text(contribution.text)
+        kind, nbytes = Kind.FAILED, len(data)
+    else:
+        encoded = contribution[action.peer]
+        if not isinstance(encoded, bytes):
+            kind, nbytes, data = Kind.OFFER, encoded.nbytes, b""
+        elif has_credit:
+            kind, nbytes, data = Kind.INLINE, len(encoded), encoded
+        else:
+            kind, nbytes, data = Kind.HELD, len(encoded), b""
+    channel = request.context.number
+    return Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
+
+
 class _Unsent(NamedTuple):
     request: Request
     encoded: Encoded
 
 
 class Outbox:
-    def __init__(self, rank: int, size: int, effects: list[Effect], losses: Losses) -> None:
-        self.numbers: Counter[int] = Counter()  # The messages sent so far, by peer.
+    def __init__(self, rank: int, effects: list[Effect], losses: Losses) -> None:
         self._rank = rank
-        self._size = size
         self._effects = effects
         self._losses = losses
         self._unsent: dict[tuple[int, int], _Unsent] = {}  # By peer and number.
         self._offered: dict[Request, int] = {}  # The numbers of those that await an answer.
-        self.spent: Counter[int] = Counter()  # The credit in use, by peer.
+        self._last_offers: dict[int, int] = {}  # The number of the last offer, by peer.
 
-    def start(self, request: Request, action: Send, contribution: Contribution) -> None:
+    def start(
+        self,
+        request: Request,
+        action: Send,
+        envelope: Envelope,
+        contribution: Contribution,
+        is_written: bool,
+    ) -> None:
+        """With `is_written`, the caller has already put the envelope into the peer's log."""
         peer = action.peer
-        if loss := self._losses.down.get(peer):
-            return self._effects.append(
-                Finish(request, agreement.lost_error(request, {peer: loss}))
-            )
-        encoded: Encoded
-        if isinstance(contribution, Failure):
-            encoded = encode_text(contribution.text)
-            kind, nbytes, data = Kind.FAILED, len(encoded), encoded
-        elif not isinstance(encoded := contribution[peer], bytes):
-            kind, nbytes, data = Kind.OFFER, encoded.nbytes, b""
-        elif self._spend(peer, len(encoded) + MESSAGE_OVERHEAD, request.context):
-            kind, nbytes, data = Kind.INLINE, len(encoded), encoded
-        else:
-            kind, nbytes, data = Kind.HELD, len(encoded), b""
-        number = self.numbers[peer]
-        self.numbers[peer] += 1
-        self._unsent[peer, number] = _Unsent(request, encoded)
-        if kind in (Kind.OFFER, Kind.HELD):
-            self._offered[request] = number
-        channel = request.context.number
-        frame = Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
-        self._effects.append(Transmit(peer, frame, confirm=kind in (Kind.INLINE, Kind.FAILED)))
+        is_whole = envelope.kind in (Kind.INLINE, Kind.FAILED)
+        if is_whole and is_written:
+            self._effects.append(Finish(request, {}))
+            return
+        if peer in self._losses.down:
+            self._fail_for_loss(request, peer)
+            return
+        encoded = envelope.data if isinstance(contribution, Failure) else contribution[peer]
+        self._unsent[peer, envelope.number] = _Unsent(request, encoded)
+        if not is_whole:
+            self._offered[request] = self._last_offers[peer] = envelope.number
+        if not is_written:
+            self._effects.append(Transmit(peer, envelope, confirm=is_whole))
 
-    def count_finished(self, action: Send, contribution: Contribution) -> None:
-        """Count a message that its caller has sent eagerly."""
-        data = cast("Mapping[int, bytes]", contribution)[action.peer]
-        self.numbers[action.peer] += 1
-        self.spent[action.peer] += len(data) + MESSAGE_OVERHEAD
-
-    def withdraw(self, request: Request) -> None:
+    def withdraw(self, request: Request, action: Send) -> None:
         """Its offer still stands at the peer, so this is only for a revoked channel."""
-        assert isinstance(request.action, Send)
-        if (number := self._offered.pop(request, None)) is not None:
-            del self._unsent[request.action.peer, number]
+        if request in self._offered:
+            del self._unsent[action.peer, self._offered.pop(request)]
             self._effects.append(Release(request))
 
     def on_accept(self, peer: int, frame: Accept) -> None:
@@ -106,28 +114,25 @@ class Outbox:
     def on_decline(self, peer: int, frame: Decline) -> None:
         if self._is_withdrawn(peer, frame.number):
             return
-        del self._offered[request := self._unsent.pop((peer, frame.number)).request]
+        request = self._unsent.pop((peer, frame.number)).request
+        del self._offered[request]
         error = agreement.content_error(request, {peer: Failure(peer, decode_text(frame.data))})
         self._effects.append(Finish(request, error or {}))
 
-    def on_credit(self, peer: int, frame: Credit) -> None:
-        self.spent[peer] -= frame.nbytes
-
     def on_sent(self, peer: int, number: int) -> None:
-        if unsent := self._unsent.pop((peer, number), None):
+        unsent = self._unsent.pop((peer, number), None)
+        if unsent:
             self._effects.append(Finish(unsent.request, {}))
 
     def on_lost(self, peer: int) -> None:
         for key in [key for key in self._unsent if key[0] == peer]:
-            self._offered.pop(request := self._unsent.pop(key).request, None)
-            error = agreement.lost_error(request, {peer: self._losses.down[peer]})
-            self._effects.append(Finish(request, error))
+            request = self._unsent.pop(key).request
+            self._offered.pop(request, None)
+            self._fail_for_loss(request, peer)
+
+    def _fail_for_loss(self, request: Request, peer: int) -> None:
+        error = agreement.lost_error(request, {peer: self._losses.down[peer]})
+        self._effects.append(Finish(request, error))
 
     def _is_withdrawn(self, peer: int, number: int) -> bool:
-        return number < self.numbers[peer] and (peer, number) not in self._unsent
-
-    def _spend(self, peer: int, cost: int, context: Context) -> bool:
-        if self.spent[peer] + cost > window(context, self._size):
-            return False
-        self.spent[peer] += cost
-        return True
+        return number <= self._last_offers.get(peer, -1) and (peer, number) not in self._unsent

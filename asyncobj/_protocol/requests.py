@@ -16,7 +16,9 @@ REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
 OPEN_TERM_BITS = 28
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
-MAX_INLINE = 257 * 1024  # This admits 256 KiB of data with its pickle.
+# This admits 512 KiB of data with its pickle. At that size a payload, whose file is reused, takes
+# as long as a frame in a log, whose pages are always fresh.
+MAX_INLINE = 513 * 1024
 
 
 def digest(*values: object) -> int:
@@ -30,7 +32,7 @@ class Context:
     """A channel as the protocols see it, with this rank's limits on what arrives there.
 
     A collective can open a channel of its own, as a collector's does. Such a channel's `number`
-    depends on the turn, so the engine writes it, once, when it starts that collective.
+    depends on the turn, so it is written when that collective has been committed.
     """
 
     name: str
@@ -72,7 +74,10 @@ class Receive(NamedTuple):
 Action = Collective | Send | Receive
 
 
-class _RequestFields(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Request:
+    """One call on one rank. Nothing changes it, and it equals only itself."""
+
     action: Action
     context: Context
     name: str  # The function that the user called.
@@ -80,14 +85,6 @@ class _RequestFields(NamedTuple):
     started: float
     timeout: float
     weights_only: bool
-
-
-class Request(_RequestFields):
-    """One call on one rank. It never changes, and it equals only itself."""
-
-    __slots__ = ()
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
 
     @property
     def call_site(self) -> str:
@@ -156,7 +153,9 @@ def signature(action: Collective, weights_only: bool) -> int:
     if action.operation is FORFEIT:
         return ANY_SIGNATURE
     fixed_terms = _hash_terms(action.operation.name, action.root, action.length, weights_only)
-    return fixed_terms | _open_term(action)
+    if action.op or action.checksum is not None:
+        return fixed_terms | _open_term(action)
+    return fixed_terms
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,5 +1,11 @@
-"""Who passes what to whom. Every route takes an object into each machine at most once."""
+"""Who passes what to whom. Every route takes an object into each machine at most once.
 
+Ranks that are *local* to each other read each other's sizes directly. Those are the ranks of one
+machine, or on a machine with more than twice WIDTH, a run of that many. The first is their
+*leader*. If the group has several such sets, their leaders relay the sizes over a tree.
+"""
+
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,8 +19,7 @@ class Tree(NamedTuple):
     """One rank's place in the tree over which sizes and small objects travel.
 
     The ranks below any node are a range of `positions`, so routing is a range check. A node has one
-    parent, except at the top. There the nodes may be each other's parents, which saves a hop: two
-    nodes, or all the ranks of a small group on one machine.
+    parent, except that two nodes at the top may be each other's parents, which saves a hop.
     """
 
     parents: dict[int, range]  # With the positions that are reached through each.
@@ -51,12 +56,22 @@ class Layout:
                 self._positions[rank] = position
             self._starts.append(self._starts[-1] + len(ranks))
 
-    def tree(self, rank: int, may_be_flat: bool = True) -> Tree:
+    def local_ranks(self, rank: int) -> list[int]:
+        """Return the ranks that are local to this one, itself included and their leader first."""
+        start = self._local_index(rank) // (2 * WIDTH) * (2 * WIDTH)
+        return self.machines[self._machine_of[rank]][start : start + 2 * WIDTH]
+
+    def leaders_tree(self, leader: int) -> Tree:
+        """Return a tree over the leaders, in which every rank has its leader's position."""
+        leaders, layout, positions = self._leaders
+        tree = layout.tree(leaders.index(leader))
+        parents = {leaders[node]: beyond for node, beyond in tree.parents.items()}
+        children = {leaders[node]: below for node, below in tree.children.items()}
+        return Tree(parents, children, tree.subtree, positions)
+
+    def tree(self, rank: int) -> Tree:
         """Return a tree over the machines' first ranks, each of which tops its own machine's."""
         everyone = range(len(self._positions))
-        if may_be_flat and len(self.machines) == 1 and len(everyone) <= 2 * WIDTH:
-            others = {other: range(other, other + 1) for other in everyone if other != rank}
-            return Tree(others, {}, range(rank, rank + 1), self._positions)
         machine = self._machine_of[rank]
         ranks, start = self.machines[machine], self._starts[machine]
         local = _node(self._local_index(rank), len(ranks), WIDTH, len(self.machines) == 1)
@@ -87,6 +102,17 @@ class Layout:
         neighbours = [other for other in self.machines[self._machine_of[rank]] if other != rank]
         onward = [gateway(branch.start) for branch in node.branches] + neighbours
         return Route(rank if node.parent is None else gateway(node.parent), onward)
+
+    @functools.cached_property
+    def _leaders(self) -> tuple[list[int], "Layout", list[int]]:
+        """The leaders, their own layout, and the position there of each rank's leader."""
+        leaders = [leader for ranks in self.machines for leader in ranks[:: 2 * WIDTH]]
+        layout = Layout([self._machine_of[leader] for leader in leaders])
+        positions = [0] * len(self._positions)
+        for node, leader in enumerate(leaders):
+            for rank in self.local_ranks(leader):
+                positions[rank] = layout._positions[node]
+        return leaders, layout, positions
 
     def _local_index(self, rank: int) -> int:
         return self._positions[rank] - self._starts[self._machine_of[rank]]

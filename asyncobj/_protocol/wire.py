@@ -1,7 +1,8 @@
 """Frames to bytes and back, laid out with struct and never pickled.
 
-A frame is a checksummed header, its int fields, and then its data or its parts. Parsing allocates
-nothing from a declared size, and raises only WireError.
+A frame's body is its int fields, and then its data or its parts. On a link it follows a header that
+has a checksum of its own. Parsing allocates nothing from a declared size, and raises only
+WireError.
 """
 
 import struct
@@ -18,6 +19,7 @@ VERSION = 5
 _HEADER = struct.Struct("<4sHHQI")  # The magic, the version, the type, the length and a checksum.
 _PART = struct.Struct("<BIiI")  # The kind, the source, the destination and the data's length.
 HEADER_SIZE = _HEADER.size
+_PART_SIZE = _PART.size
 _MODULUS = 2**32 - 5  # It is prime, so any flipped bit of the type or the length changes the sum.
 
 
@@ -42,17 +44,11 @@ def _shape(code: int, frame_type: Any) -> _Shape:
 FRAME_TYPES = [*get_args(Frame), *get_args(LinkFrame)]
 _SHAPES = [_shape(code, frame_type) for code, frame_type in enumerate(FRAME_TYPES)]
 _SHAPE_OF = {shape.frame_type: shape for shape in _SHAPES}
-_KINDS = frozenset(Kind)
+_KINDS = frozenset(map(int, Kind))
 
 
 def pack(frame: Any) -> bytes:
-    _, code, numbers, tail = _SHAPE_OF[type(frame)]
-    if tail == "parts":
-        pieces = [numbers.pack(*frame[:-1])]
-        for kind, src, dst, data in frame.parts:
-            pieces += _PART.pack(kind, src, dst, len(data)), data
-    else:
-        pieces = [numbers.pack(*frame[:-1]), frame.data] if tail else [numbers.pack(*frame)]
+    code, pieces = pack_body(frame)
     return b"".join([pack_header(code, sum(map(len, pieces))), *pieces])
 
 
@@ -64,30 +60,19 @@ def parse(data: bytes | memoryview, group_size: int) -> tuple[list[Frame | LinkF
     """Return the whole frames at the start of `data`, and the number of bytes that they take."""
     frames = []
     used, available = 0, len(data)
-    while (start := used + HEADER_SIZE) <= available:
+    while used + HEADER_SIZE <= available:
+        start = used + HEADER_SIZE
         magic, version, code, length, checksum = _HEADER.unpack_from(data, used)
         if magic == MAGIC and version != VERSION:
             check_version(version)
-        if magic != MAGIC or checksum != (length << 16 | code) % _MODULUS or code >= len(_SHAPES):
+        if magic != MAGIC or checksum != (length << 16 | code) % _MODULUS:
             raise WireError("a header was garbled")
-        if (end := start + length) > available:
+        end = start + length
+        if end > available:
             break
-        frame_type, _, numbers, tail = _SHAPES[code]
-        if length < numbers.size:
-            raise WireError("a frame was truncated")
-        values = numbers.unpack_from(data, start)
-        if tail == "parts":
-            values += (_parse_parts(data, start + numbers.size, end, group_size),)
-        elif tail:
-            values += (bytes(data[start + numbers.size : end]),)
-        frames.append(frame_type(*values))
+        frames.append(parse_body(code, data, start, end, group_size))
         used = end
     return frames, used
-
-
-def frame_size(data: bytes) -> int:
-    """Return the size of the frame whose header `parse` has accepted at the start of `data`."""
-    return int(HEADER_SIZE + _HEADER.unpack_from(data)[3])
 
 
 def check_version(version: int) -> None:
@@ -98,13 +83,44 @@ def check_version(version: int) -> None:
         )
 
 
+def pack_body(frame: Any) -> tuple[int, list[bytes]]:
+    """Return the code of a frame's type, and the pieces of its body."""
+    _, code, numbers, tail = _SHAPE_OF[type(frame)]
+    if tail is None:
+        return code, [numbers.pack(*frame)]
+    pieces = [numbers.pack(*frame[:-1])]
+    if tail == "data":
+        pieces.append(frame.data)
+    else:
+        for kind, src, dst, data in frame.parts:
+            pieces += _PART.pack(kind, src, dst, len(data)), data
+    return code, pieces
+
+
+def parse_body(code: int, data: bytes | memoryview, start: int, end: int, group_size: int) -> Any:
+    if code >= len(_SHAPES):
+        raise WireError("a header was garbled")
+    frame_type, _, numbers, tail = _SHAPES[code]
+    tail_start = start + numbers.size
+    if tail_start > end:
+        raise WireError("a frame was truncated")
+    values = numbers.unpack_from(data, start)
+    if tail == "parts":
+        return frame_type(*values, _parse_parts(data, tail_start, end, group_size))
+    if tail == "data":
+        return frame_type(*values, bytes(data[tail_start:end]))
+    return frame_type(*values)
+
+
 def _parse_parts(data: bytes | memoryview, at: int, end: int, group_size: int) -> list[Part]:
     parts = []
     while at < end:
-        if (start := at + _PART.size) > end:
+        start = at + _PART_SIZE
+        if start > end:
             raise WireError("a part was truncated")
         kind, src, dst, length = _PART.unpack_from(data, at)
-        if (at := start + length) > end:
+        at = start + length
+        if at > end:
             raise WireError("a part was truncated")
         if not (kind in _KINDS and src < group_size and EVERYONE <= dst < group_size):
             raise WireError("a part was garbled")

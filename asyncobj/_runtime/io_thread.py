@@ -33,9 +33,6 @@ class IoThread:
 
     def __init__(self) -> None:
         self.users: set[User] = set()
-        # This is None during an event, and a new object after each. So a thread that sees the same
-        # one before and after it reads an engine has read a consistent state.
-        self.epoch: object = None
         self.unflushed: dict[Event, None] = {}  # What to call once the current events are handled.
         self._inbox: deque[Event] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -44,7 +41,8 @@ class IoThread:
 
     def post(self, event: Event) -> None:
         self._inbox.append(event)
-        if wakeup := self._wakeup:
+        wakeup = self._wakeup
+        if wakeup:
             wakeup.set()
         else:
             threading.Thread(target=self._run, name=_NAME, daemon=True).start()
@@ -57,7 +55,6 @@ class IoThread:
 
     def run(self, event: Callable[..., object], *args: object) -> None:
         """Handle an event and then all that follows from it, so that a burst shares its writes."""
-        self.epoch = None
         try:
             event(*args)
             while self.unflushed:
@@ -66,7 +63,6 @@ class IoThread:
                 flush()
         except Exception as error:
             self.report(error)
-        self.epoch = object()
 
     def report(self, error: Exception) -> None:
         logger.error("an internal error on the I/O thread", exc_info=error)

@@ -137,7 +137,7 @@ def test_a_timeout_of_zero_drains_messages_of_any_size(rank, size):
 def test_blocking_and_asynchronous_messages_keep_one_order(rank, size):
     seeded, own = random.Random(0), random.Random(rank + 1)
     for number in range(1500):
-        src, nbytes = seeded.randrange(2), seeded.choice([1, 1, 1, 20_000, 300_000])
+        src, nbytes = seeded.randrange(2), seeded.choice([1, 1, 1, 20_000, 600_000])
         message, out = [(number, bytes(nbytes))], [None]
         is_async = own.random() < 0.2
         if own.random() < 0.02:

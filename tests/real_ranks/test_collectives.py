@@ -27,11 +27,11 @@ from tests.support.traffic import check_users_own_traffic
 
 
 def bytes_taking(nbytes, fill):
-    """Return bytes that encode to exactly `nbytes`."""
+    """Return bytes that encode to `nbytes`, or as little more as is possible."""
     for length in range(nbytes - 100, nbytes):
         capture = Capture(max_bytes=2**40)
         capture.dump(obj := bytes([fill]) * length, pickle, weights_only=False)
-        if capture.nbytes == nbytes:
+        if capture.nbytes >= nbytes:
             return obj
     raise AssertionError(nbytes)
 

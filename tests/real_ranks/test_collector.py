@@ -72,11 +72,11 @@ def test_items_stream_before_anyone_closes_or_the_last_rank_comes(rank, size):
 
 
 def test_the_roots_own_item_is_a_copy_even_when_lent():
-    tensor = torch.ones(10**5)
+    tensor = torch.ones(200_000)
     with Channel(copy=False).collector() as collector:
         collector.put(tensor).wait()
         tensor.zero_()
-    assert [item.sum() for _, item in collector] == [10**5]
+    assert [item.sum() for _, item in collector] == [200_000]
 
 
 @on_ranks(3)

@@ -180,7 +180,7 @@ def test_an_object_that_will_not_pickle_fails_that_call_on_all(rank, size, backe
     ]
     for bad, kind, text in faults:
         for culprit, root in [(1, 1), (2, 0)]:
-            obj = bad if rank == culprit else torch.ones(100_000)
+            obj = bad if rank == culprit else torch.ones(200_000)
             for name, call in each_collective(channel, obj, root).items():
                 if culprit != root and name in ("broadcast", "scatter"):
                     continue
@@ -269,7 +269,7 @@ def test_a_mismatch_fails_on_all_until_close(rank, size, backend, transport, dif
     odd = rank == size - 1
     channel = Channel(transport=transport, weights_only=odd and difference == "weights_only")
     if odd and difference == "operation":
-        future = channel.all_gather(torch.ones(100_000))
+        future = channel.all_gather(torch.ones(200_000))
     else:
         future = channel.gather(rank, root=int(odd and difference == "root"))
     later = channel.barrier()
@@ -400,12 +400,12 @@ async def test_await_leaves_the_loop_running(rank, size, backend, transport):
     can_be_late = transport == "host" or backend == "gloo"
     if rank and can_be_late:
         until("the loop ran")
-    futures = [channel.all_gather(sample(rank + i, 300_000, device)) for i in range(5)]
+    futures = [channel.all_gather(sample(rank + i, 600_000, device)) for i in range(5)]
     if rank == 0:
         asyncio.get_running_loop().call_later(0.01, post, "the loop ran")
         assert not can_be_late or not futures[0].done()
     for i, result in enumerate(await asyncio.gather(*futures)):
-        assert_same(result, [sample(src + i, 300_000, device) for src in range(size)])
+        assert_same(result, [sample(src + i, 600_000, device) for src in range(size)])
 
 
 @on_ranks(2)

@@ -113,7 +113,7 @@ async def test_wrap_of_a_work_that_has_already_failed(rank, size, backend):
 def test_the_group_transport_follows_any_work(rank, size, backend, switches):
     device = use_device(backend)
     channel = Channel(transport="group")
-    objs = [sample(src, 300_000, device) for src in range(size)]
+    objs = [sample(src, 600_000, device) for src in range(size)]
     with simulator().switched_on(*switches):
         assert_same(channel.all_gather(objs[rank]).wait(), objs)
         future = channel.recv(0) if rank else channel.send(objs[0], 1)

@@ -16,7 +16,7 @@ from tests.support.processes import run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
 
 MIB = 2**20
-both_sizes = pytest.mark.parametrize("nbytes", [1000, 300_000])
+both_sizes = pytest.mark.parametrize("nbytes", [1000, 600_000])
 
 
 @contextlib.contextmanager

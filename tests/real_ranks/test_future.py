@@ -54,7 +54,7 @@ def test_slow_callbacks_hold_nobody_up_and_may_wait(rank, size):
         post("callbacks added")
     inner = lambda _: torch.futures.wait_all([Channel(name="in").all_gather(torch.tensor(rank))])  # noqa: E731
     assert first.then(inner).wait(20) == [[0, 1, 2]]
-    assert channel.all_gather(torch.ones(10**5)).wait(20)[2].sum() == 10**5
+    assert channel.all_gather(torch.ones(200_000)).wait(20)[2].sum() == 200_000
     release.set()
     assert rank > 0 or torch.futures.wait_all(stuck) == [True] * 4
 
@@ -62,7 +62,7 @@ def test_slow_callbacks_hold_nobody_up_and_may_wait(rank, size):
 @on_ranks(2)
 def test_a_call_whose_future_was_dropped_still_completes(rank, size):
     out = [None, None]
-    asyncobj.all_gather_object(out, torch.full((10**5,), rank), async_op=True)
+    asyncobj.all_gather_object(out, torch.full((200_000,), rank), async_op=True)
     gc.collect()
     eventually(lambda: out[1] is not None)
     assert [t[0] for t in out] == [0, 1]

@@ -95,11 +95,11 @@ class Box:
 @on_ranks(2, machines="0")
 def test_other_leaves_arrive_as_usual_and_keep_nothing_of_the_senders(rank, size):
     def make(n):
-        shared = torch.full((10**5,), n)
-        box = Box(torch.full((10**5,), n), shared)
-        return {"w": shared, "box": box, "array": np.full(10**5, n), "bytes": bytes([n]) * 10**6}
+        shared = torch.full((200_000,), n)
+        box = Box(torch.full((200_000,), n), shared)
+        return {"w": shared, "box": box, "array": np.full(200_000, n), "bytes": bytes([n]) * 10**6}
 
-    into = {"w": torch.zeros(10**5, dtype=torch.int64)}
+    into = {"w": torch.zeros(200_000, dtype=torch.int64)}
     first = send_into(make(1), into)
     for n in (2, 3):  # The sender uses its file again.
         send_into(make(n), into)
@@ -112,7 +112,7 @@ class Deltas:
     loads = 0
 
     def __init__(self):
-        self.values = torch.ones(10**5)
+        self.values = torch.ones(200_000)
 
     def __setstate__(self, state):
         Deltas.loads += 1
@@ -124,12 +124,12 @@ class Deltas:
 @pytest.mark.parametrize("map_location", ["cpu", "meta"])
 @on_ranks(3)
 def test_another_leafs_code_runs_once_on_its_usual_tensors(rank, size, transport, map_location):
-    cycle, into, Deltas.loads = [], {"w": torch.zeros(10**5)}, 0
+    cycle, into, Deltas.loads = [], {"w": torch.zeros(200_000)}, 0
     cycle.append(cycle)
-    sent = {"leaf": Deltas(), "w": torch.ones(10**5), "cycle": cycle}
+    sent = {"leaf": Deltas(), "w": torch.ones(200_000), "cycle": cycle}
     got = send_into(sent, into, Channel(transport=transport, map_location=map_location))
     assert (Deltas.loads, got["leaf"].device) == (1, map_location) and into["w"].all() == bool(rank)
-    assert map_location == "meta" or got["leaf"].values[-1] == 10**5
+    assert map_location == "meta" or got["leaf"].values[-1] == 200_000
     assert got["cycle"][0] is got["cycle"]
 
 
@@ -157,8 +157,8 @@ def test_a_tensor_that_copy_refuses_is_found_before_any_is_written(rank, size):
 )
 @on_ranks(3)
 def test_a_wrong_place_is_named_and_nothing_is_written(rank, size, transport, change, text):
-    sent = {"a": torch.ones(10**5), "b": [torch.ones(2)], "step": 1}
-    into, channel = {"a": torch.zeros(10**5), "b": [torch.zeros(2)]}, Channel(transport=transport)
+    sent = {"a": torch.ones(200_000), "b": [torch.ones(2)], "step": 1}
+    into, channel = {"a": torch.zeros(200_000), "b": [torch.zeros(2)]}, Channel(transport=transport)
     if rank == 2:
         with pytest.raises(ValueError, match=re.escape(text)):
             send_into(sent, into | change, channel)
@@ -198,12 +198,12 @@ def wait_if_receiving():
 
 @on_ranks(2, machines="0")
 def test_the_sender_neither_waits_for_a_slow_receiver_nor_overwrites_what_it_reads(rank, size):
-    channel, into = Channel(), [None, torch.zeros(10**5)]
-    first = channel.broadcast([Gate(), torch.ones(10**5)], into=into)
+    channel, into = Channel(), [None, torch.zeros(200_000)]
+    first = channel.broadcast([Gate(), torch.ones(200_000)], into=into)
     if rank == 0:
         first.wait()
     for _ in range(3):
-        channel.broadcast([None, torch.full((10**5,), 2.0)]).wait()
+        channel.broadcast([None, torch.full((200_000,), 2.0)]).wait()
     post("sent more")
     assert first.wait()[1].unique() == 1
 
@@ -211,9 +211,9 @@ def test_the_sender_neither_waits_for_a_slow_receiver_nor_overwrites_what_it_rea
 @both_transports
 @on_ranks(2, machines="0")
 def test_broadcasts_in_flight_write_in_their_order(rank, size, transport):
-    channel, into = Channel(transport=transport), {"w": torch.zeros(10**5)}
-    first = channel.broadcast({"w": torch.ones(10**5), "gate": Gate()}, into=into)
-    second = channel.broadcast({"w": torch.full((10**5,), 2.0)}, into=into)
+    channel, into = Channel(transport=transport), {"w": torch.zeros(200_000)}
+    first = channel.broadcast({"w": torch.ones(200_000), "gate": Gate()}, into=into)
+    second = channel.broadcast({"w": torch.full((200_000,), 2.0)}, into=into)
     if rank:
         with pytest.raises(TimeoutError):
             second.wait(0.2)
@@ -334,12 +334,12 @@ def test_local_classes_beside_the_tensors(rank, size):
             return 2 * self[Side.LEFT]
 
     def make(n):
-        shared = torch.full((10**5,), n)
+        shared = torch.full((200_000,), n)
         local = Local(sides={Side.LEFT: shared, Side.RIGHT: None})
         local[Side.LEFT], local.note = n, [Local]
         return {"w": shared, "other": Box(local, lambda: n)}
 
-    channel, into = Channel(pickle_module=cloudpickle), {"w": torch.zeros(10**5)}
+    channel, into = Channel(pickle_module=cloudpickle), {"w": torch.zeros(200_000)}
     first = send_into(make(1), into, channel)["other"]
     for n in (2, 3):  # The sender uses its file again.
         send_into(make(n), into, channel)
@@ -351,8 +351,8 @@ def test_local_classes_beside_the_tensors(rank, size):
 def test_a_class_with_an_extension_code_beside_the_tensors(rank, size):
     copyreg.add_extension(__name__, "Box", 241)
     try:
-        into = [torch.zeros(10**5)]
-        got = send_into([torch.ones(10**5), Box(1, 2)], into)
+        into = [torch.zeros(200_000)]
+        got = send_into([torch.ones(200_000), Box(1, 2)], into)
         assert got[1] == Box(1, 2) and into[0].unique() == rank
     finally:
         copyreg.remove_extension(__name__, "Box", 241)
@@ -361,7 +361,7 @@ def test_a_class_with_an_extension_code_beside_the_tensors(rank, size):
 @on_ranks(2, machines="0")
 def test_a_container_that_holds_itself_keeps_nothing_of_the_senders(rank, size):
     def make(n):
-        state = {"w": torch.full((10**5,), n)}
+        state = {"w": torch.full((200_000,), n)}
         state["all"] = state
         return state
 

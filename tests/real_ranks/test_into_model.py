@@ -51,7 +51,7 @@ def quantized():
 class Calibrated(nn.Linear):
     def __init__(self):
         super().__init__(64, 64)
-        self.extra = {"scales": torch.randn(10**5), "steps": torch.randint(10**6, ()).item()}
+        self.extra = {"scales": torch.randn(200_000), "steps": torch.randint(10**6, ()).item()}
 
     def get_extra_state(self):
         return self.extra
@@ -104,7 +104,7 @@ class Keeper:
     """It is no module, and keeps the very tensors that it is given."""
 
     def __init__(self):
-        self.state = {"nested": [torch.randn(10**5)]}
+        self.state = {"nested": [torch.randn(200_000)]}
 
     def state_dict(self):
         return self.state

@@ -34,7 +34,7 @@ def read_all(weights, **options):
             yield version, value
 
 
-@pytest.mark.parametrize("length", [1, 10**5])
+@pytest.mark.parametrize("length", [1, 200_000])
 @pytest.mark.parametrize("has_into", [False, True])
 @on_ranks(3)
 def test_readers_get_whole_versions_rising_to_the_last(rank, size, length, has_into):
@@ -85,9 +85,9 @@ async def test_a_get_that_times_out_or_is_cancelled_writes_nothing(rank, size):
             until("gave up")
             with pytest.raises(TypeError, match="pickle"):
                 weights.publish(threading.Lock())
-            assert weights.publish([torch.ones(10**5)]) == 1
+            assert weights.publish([torch.ones(200_000)]) == 1
         else:
-            into = [torch.zeros(10**5)]
+            into = [torch.zeros(200_000)]
             with pytest.raises(DeadlineError, match=r"(?s)above 0 from rank 0.*main thread"):
                 await weights.get(into=into, timeout=0.2)
             with pytest.raises(asyncio.TimeoutError):
@@ -197,7 +197,7 @@ def test_roots_that_differ_and_the_group_transport(rank, size):
 def test_nothing_is_left_behind(rank, size):
     def use():
         with Channel().latest() as weights:
-            list(read_all(weights)) if rank else weights.publish(torch.ones(10**5))
+            list(read_all(weights)) if rank else weights.publish(torch.ones(200_000))
         Channel().barrier().wait()
 
     use()

@@ -278,7 +278,7 @@ def test_50000_calls_leave_nothing_behind(rank, size):
             futures = [channel.all_gather(rank) for _ in range(186)]
             futures += [channel.send(rank, 1 - rank, tag) for tag in range(4)]
             futures += [channel.recv(1 - rank, tag) for tag in range(4)]
-            futures += [channel.gather(torch.ones(10**5)), channel.broadcast(torch.ones(2))]
+            futures += [channel.gather(torch.ones(200_000)), channel.broadcast(torch.ones(2))]
             futures += [channel.all_gather(Unloadable()), channel.recv(1 - rank, 9, timeout=0)]
             futures += [channel.all_gather(Unpicklable() if rank else 0), channel.barrier()]
             for future in futures:

@@ -35,11 +35,11 @@ def posted_receives(channel, count, nbytes=20_000):
 
 
 def posted_receives_of_payloads(channel, count):
-    posted_receives(channel, count, 300_000)
+    posted_receives(channel, count, 600_000)
 
 
 def waiting_messages(channel, count):
-    sends = [channel.send((n, bytes(300_000 * (n % 2))), 0) for n in range(count * channel.rank)]
+    sends = [channel.send((n, bytes(600_000 * (n % 2))), 0) for n in range(count * channel.rank)]
     Channel().barrier().wait()
     for n in range(0 if channel.rank else count):
         assert channel.recv_any().wait()[1][0] == n
@@ -62,7 +62,7 @@ def calls_beside_waiting_receives(channel, count):
 
 
 def collectives_in_flight(channel, count):
-    futures = [channel.broadcast((n, bytes(300_000 * (n % 2)))) for n in range(count)]
+    futures = [channel.broadcast((n, bytes(600_000 * (n % 2)))) for n in range(count)]
     assert [future.wait()[0] for future in reversed(futures)] == list(range(count))[::-1]
 
 

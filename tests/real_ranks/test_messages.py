@@ -134,7 +134,7 @@ async def test_a_cancelled_await_withdraws_its_receive(rank, size, arrived, wrap
 @on_ranks(2)
 async def test_polling_with_short_timeouts_loses_and_reorders_nothing(rank, size):
     channel = Channel()
-    messages = [(i, bytes(300_000 if i % 3 == 0 else 1)) for i in range(200)]
+    messages = [(i, bytes(600_000 if i % 3 == 0 else 1)) for i in range(200)]
     if rank == 0:
         return [await channel.send(message, 1) for message in messages]
     received, attempt = [], 0

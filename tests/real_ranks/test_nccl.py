@@ -165,7 +165,7 @@ def test_a_wrapper_subclass_arrives_on_the_receivers_device(rank, size, backend,
 def test_blocking_calls_on_a_side_stream(rank, size, backend, transport):
     device = use_device(backend)
     channel = Channel(transport=transport)
-    objs = [sample(src, 300_000, device) for src in range(size)]
+    objs = [sample(src, 600_000, device) for src in range(size)]
     accelerator().synchronize()
     with new_stream():
         keep_busy(0.1)
@@ -186,7 +186,7 @@ def test_blocking_calls_on_a_side_stream(rank, size, backend, transport):
 async def test_a_cancelled_receive_on_the_group_loses_no_message(rank, size, backend):
     device = use_device(backend)
     channel = Channel(transport="group")
-    messages = [sample(i, 300_000, device) for i in range(4)]
+    messages = [sample(i, 600_000, device) for i in range(4)]
     if rank == 0:
         await asyncio.gather(*[channel.send(message, 1) for message in messages])
     else:

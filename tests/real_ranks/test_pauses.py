@@ -180,7 +180,7 @@ def test_a_call_ends_whenever_its_peer_is_lost(rank, size, form, every):
                 elif form == "receive":
                     channel.recv(1, tag=1).wait()
                 else:
-                    channel.send(torch.ones(10**5), 1).wait()
+                    channel.send(torch.ones(200_000), 1).wait()
             assert channel.recv(1).wait() == "the last", pause.where
             asyncobj.close()
 

@@ -44,7 +44,7 @@ def assert_metrics(actual, up, down):
 
 
 @both_transports
-@pytest.mark.parametrize("nbytes", [1, 300_000])
+@pytest.mark.parametrize("nbytes", [1, 600_000])
 @on_ranks(1, 3)
 def test_scan_folds_in_rank_order(rank, size, transport, nbytes):
     channel, words = Channel(transport=transport), [letter * nbytes for letter in "abc"]

@@ -279,9 +279,11 @@ def test_map_carries_none_and_large_results_within_a_subgroup(rank, size):
         with pytest.raises(ValueError, match="not a member"):
             Channel(group).map(str, "abc")
         return
-    mapped = Channel(group).map(lambda n: torch.full((10**5,), n) if n else None, range(9), None)
+    mapped = Channel(group).map(lambda n: torch.full((200_000,), n) if n else None, range(9), None)
     first, *others = mapped.wait()
-    assert first is None and [tensor.sum() for tensor in others] == [n * 10**5 for n in range(1, 9)]
+    assert first is None and [tensor.sum() for tensor in others] == [
+        n * 200_000 for n in range(1, 9)
+    ]
 
 
 @on_ranks(3)

@@ -38,7 +38,7 @@ def test_every_operation_works_after_each_of_two_shrinks(rank, size):
         assert (channel.rank, channel.size) == (members.index(rank), len(members))
         with pytest.raises(PeerLostError, match="has called shrink"):
             old.send(1, old.rank).wait()
-        large = [torch.full((10**5,), member) for member in members]
+        large = [torch.full((200_000,), member) for member in members]
         assert_same(channel.all_gather(large[channel.rank]).wait(), large)
         sent = channel.send(large, (channel.rank + 1) % channel.size)
         assert_same(channel.recv_any().wait()[1], large), sent.wait()

@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import resource
+import signal
 import sys
 import threading
 import time
@@ -181,14 +182,39 @@ def test_a_death_is_reported_and_what_was_sent_before_it_arrives(rank, size):
     assert rank or (Channel().recv(1).wait(), out) == ([2], [1])
 
 
-@on_ranks(2, fresh=True, machines="0")
-def test_the_logs_free_what_has_been_read(rank, size):
+def memory_files():
+    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return [path.stat() for path in files if "memfd:" in os.readlink(path)]
+
+
+def bytes_in_memory_files():
+    return sum(file.st_blocks * 512 for file in memory_files())
+
+
+@on_ranks(3, fresh=True, machines="0")
+def test_a_rank_has_one_log_for_all_readers_and_frees_what_they_have_read(rank, size):
+    warm_up(size)
     for _ in range(200):
         Channel().all_gather(bytes(100_000)).wait()
-    files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    logs = [path for path in files if "memfd:" in os.readlink(path)]
-    assert [log.stat().st_size > 10**7 for log in logs] == [True, True]
-    eventually(lambda: sum(log.stat().st_blocks * 512 for log in logs) < 2**20)
+    assert [file.st_size > 2 * 10**7 for file in memory_files() if file.st_size] == [True] * size
+    eventually(lambda: bytes_in_memory_files() < 2**21)
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_a_stopped_reader_does_not_make_a_log_grow(rank, size):
+    channel, count = Channel(timeout=60), 2000
+    warm_up(size)
+    pids = channel.all_gather(os.getpid()).wait()
+    if rank == 1:
+        assert [channel.recv(0).wait()[0] for _ in range(count)] == list(range(count))
+        return
+    os.kill(pids[1], signal.SIGSTOP)
+    try:
+        sends = [channel.send((number, bytes(20_000)), 1) for number in range(count)]
+        assert bytes_in_memory_files() < 2**22
+    finally:
+        os.kill(pids[1], signal.SIGCONT)
+    torch.futures.wait_all(sends)
 
 
 @on_ranks(3, fresh=True, machines="0")

@@ -22,7 +22,7 @@ MINUTE = datetime.timedelta(seconds=60)
 
 
 def assert_gathers(rank, size, group=None):
-    asyncobj.all_gather_object(out := [None] * size, (rank, torch.ones(10**5)), group)
+    asyncobj.all_gather_object(out := [None] * size, (rank, torch.ones(200_000)), group)
     assert [entry[0] for entry in out] == list(range(size))
 
 

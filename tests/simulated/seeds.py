@@ -1,5 +1,6 @@
 """Runs a kind of random program on many seeds. SIMULATOR_SEEDS sets how many."""
 
+import math
 import os
 import random
 
@@ -12,9 +13,10 @@ FIRST = int(os.environ.get("SIMULATOR_FIRST_SEED", 0))
 SEEDS = int(os.environ.get("SIMULATOR_SEEDS", 600))
 
 
-def for_each_seed(run):
+def for_each_seed(run, share=1):
+    """A kind of program that takes long gets only a `share` of the seeds."""
     with pytest.MonkeyPatch.context() as patch:
-        for seed in range(FIRST, FIRST + SEEDS):
+        for seed in range(FIRST, FIRST + math.ceil(share * SEEDS)):
             patch.setattr(topology, "WIDTH", [2, 3, 16][seed // 9 % 3])
             try:
                 run(seed)

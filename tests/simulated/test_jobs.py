@@ -53,7 +53,7 @@ class Program:
 
     def _exit(self):
         """An exit waits for the rank's sends."""
-        if self.rank.engine.outbox._unsent or self.rank.submissions._queue:
+        if self.rank.engine.outbox._unsent or self.rank.shared._changed_orders:
             self._soon(self._exit, 0.01)
         elif self.job.exits:
             self.rank.leave(Cause.EXITED)
@@ -133,7 +133,7 @@ class Job:
         survivors = [program for program in self.programs if program.rank not in self.victims]
         assert all(program.runner.ending for program in survivors), "a rank hung"
         for program in survivors if not self.victims and not self.exits else ():
-            assert not program.rank.engine.mailbox.matchers, "a receive or a message is left"
+            assert not program.rank.has_mail_left(), "a receive or a message is left"
         self._check_share() if self.terms.is_share else self._check_results(survivors)
 
     def collect(self, program):

@@ -93,8 +93,14 @@ class Traffic:
         self.sim.at(self.sim.now + 0.001, self._receive)
 
     def _check_bound(self):
-        matchers, sources = self.root.engine.mailbox.matchers.values(), range(self.root.size)
-        messages = [m for matcher in matchers for s in sources for m in matcher.messages_from(s)]
+        # A waiter that came in between would leave the engine something new to count.
+        chance, self.sim.pause_chance = self.sim.pause_chance, 0
+        self.root.progress()
+        self.sim.pause_chance = chance
+        matcher, sources = self.root.shared.matcher, range(self.root.size)
+        addresses = matcher.addresses_with_messages(10)
+        places = {p for a in addresses for s in sources for p in matcher.messages(a, s, None)}
+        messages = [place.message for place in places if not place.claim]
         sizes = [message.nbytes for message in messages if message.is_accepted and message.nbytes]
         held = sum(sizes) + len(sizes) * MESSAGE_OVERHEAD
         assert held == self.root.engine.mailbox.held[self.context.number]

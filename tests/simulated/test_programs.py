@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from asyncobj import DeadlineError, MismatchError, PeerLostError, RemoteError
-from asyncobj._protocol import lookahead, matching, operations, topology
+from asyncobj._protocol import matching, operations, table, topology
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.collectives import Collectives
 from asyncobj._protocol.operations import Operation, Receivers
@@ -209,7 +209,7 @@ def test_random_programs():
 
 
 class SmallProgram(Program):
-    """Many small calls on one machine, most of which can end ahead of the engine."""
+    """Many small calls on one machine, most of which their waiters can finish."""
 
     def __init__(self, seed, ops=(*COLLECTIVES, *[MESSAGE] * 8)):
         super().__init__(seed, seed % 3 + 2, ops, length=30)
@@ -264,7 +264,7 @@ def match_by_timing(monkeypatch):
 
     def planted(self, addressed, content):
         for call in self.calls.values():
-            if addressed.src in call.with_payloads().awaited:
+            if addressed.src in self._payloads_of(call).awaited:
                 addressed = addressed._replace(channel=call.channel, turn=call.turn)
         on_received(self, addressed, content)
 
@@ -274,29 +274,29 @@ def match_by_timing(monkeypatch):
 def small_messages_overtake(monkeypatch):
     add = matching.Matcher.add
 
-    def planted(self, message):
-        if message.content is not None:
-            message.arrival = -1
-        add(self, message)
+    def planted(self, place):
+        if place.message.content is not None:
+            place.message.arrival = -1
+        add(self, place)
 
     monkeypatch.setattr(matching.Matcher, "add", planted)
 
 
-def a_lookahead_skips_earlier_turns(monkeypatch):
+def a_verdict_skips_earlier_turns(monkeypatch):
     """It gives a result although an earlier call on the channel was a mismatch."""
-    result = lookahead.Lookahead.result
+    verdict = table.Table.verdict
 
-    def planted(self, request):
-        self._agreed[request.context.number] = 10**6
-        return result(self, request)
+    def planted(self, turn, width):
+        self._agreed = 10**6
+        return verdict(self, turn, width)
 
-    monkeypatch.setattr(lookahead.Lookahead, "result", planted)
+    monkeypatch.setattr(table.Table, "verdict", planted)
 
 
 @pytest.mark.parametrize(
     ("plant", "kind", "ops"),
     [
-        (a_lookahead_skips_earlier_turns, SmallProgram, [operations.BARRIER]),
+        (a_verdict_skips_earlier_turns, SmallProgram, [operations.BARRIER]),
         (match_by_timing, Program, [operations.ALL_GATHER]),
         (small_messages_overtake, Program, [MESSAGE, operations.BARRIER]),
     ],

@@ -81,7 +81,7 @@ def run(seed):
             type(loop.error) is PeerLostError and not root.rank.alive
         )
         assert loop.newer_than == count or loop.has_left or loop is root or not root.rank.alive
-        assert victims or not loop.rank.engine.mailbox.matchers, "a receive or a message is left"
+        assert victims or not loop.rank.has_mail_left(), "a receive or a message is left"
     assert not root.rank.alive or publisher.newest() == (count, b"")
 
 

@@ -18,8 +18,7 @@ def count_one_call(machines, operation, nbytes=0):
         if not nbytes:
             call.contribution = dict.fromkeys(call.contribution, bytes(SMALL))
         # The join happens once in a group's life, so it is left out.
-        collectives = rank.engine.collectives
-        collectives.layout, collectives.tree, collectives._join = layout, layout.tree(rank.rank), 1
+        rank.engine.collectives.use_layout(layout)
         calls.append(rank.start(call))
     simulation.run()
     assert all(isinstance(call.outcome, dict) for call in calls)
@@ -41,6 +40,9 @@ def count_large_all_gather(machines, nbytes):
     for rank in layout.machines[0]:
         routes = [layout.route(origin, rank) for origin in range(len(machines))]
         peers = {peer for route in routes for peer in (route.source, *route.onward)}
-        links.append(len(peers.union(layout.tree(rank).neighbours) - {rank}))
+        peers.update(layout.local_ranks(rank))
+        if rank == layout.local_ranks(rank)[0]:
+            peers.update(layout.leaders_tree(rank).neighbours)
+        links.append(len(peers - {rank}))
         entering += nbytes * sum(machines[route.source] != machines[rank] for route in routes)
     return {"links": max(links), "bytes": entering}

@@ -13,7 +13,7 @@ from asyncobj._compat import system, torch_private
 from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
-from asyncobj._host import polling, submissions
+from asyncobj._host import polling, spinning
 from asyncobj._host.connect import addresses, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
@@ -57,16 +57,16 @@ def shared_file_count():
 
 def count_spins():
     """Every spin counts as long, though on a busy machine it may get little of a core."""
-    submissions._LONG_SPIN = submissions._COPY_PER_BYTE = 0
-    spins, spin = [], submissions.Submissions._spin
-    submissions.Submissions._spin = lambda *args: spins.append(None) or spin(*args)
+    spinning._LONG_SPIN = -1
+    spins, spin = [], spinning.Spinning._spin
+    spinning.Spinning._spin = lambda *args: spins.append(None) or spin(*args)
     return spins
 
 
 def spin_without_limit_and_count_loads():
     """Return a list that says, for each later call, whether the main thread took its result."""
-    _world_transport().submissions._spin_time = submissions._LONG_SPIN = 20
-    _world_transport().submissions._skips_left = 0
+    _world_transport()._spinning._spin_time = spinning._LONG_SPIN = 20
+    _world_transport()._spinning._skips_left = 0
     polling.POLL_EVERY = 0.1
     loads, real = [], Call._load
     Call._load = lambda *args: loads.append(workers.is_main_thread()) or real(*args)
@@ -89,10 +89,11 @@ def has_an_index(share):
 def engine_entries():
     """Count what the default group's engine holds, which a finished job must not add to."""
     engine = _world_transport().engine
-    parts = [engine.collectives, engine.mailbox, engine.outbox]
-    tables = [table for part in parts for table in vars(part).values() if hasattr(table, "items")]
-    nested = list(engine.collectives._heard.values())
-    return sum(map(len, tables + nested)) + len(_world_transport().pending)
+    shared = engine.shared
+    parts = [engine.collectives, engine.mailbox, engine.outbox, shared.arrivals]
+    parts += [shared.matcher._messages, shared.matcher._receives, *shared.tables.values()]
+    tables = [table for part in parts for table in vars(part).values() if isinstance(table, dict)]
+    return sum(map(len, tables)) + len(_world_transport().pending)
 
 
 def channels_with_limits():

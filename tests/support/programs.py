@@ -98,7 +98,7 @@ def killed_root():
 def destroy_and_init_again():
     channel = Channel()
     for life in range(3):
-        future = channel.all_gather(torch.full((10**5,), life))
+        future = channel.all_gather(torch.full((200_000,), life))
         if life == 1:
             channel.recv(1 - RANK)
         dist.destroy_process_group()

@@ -1,8 +1,8 @@
 """The production engines on thousands of pretend ranks, with a seeded scheduler and a fake clock.
 
 It stands in for the sockets, the logs, the store and the threads, by carrying out each engine's
-effects. With logs, callers write and read ahead of their engines through the production code, and
-are sometimes interrupted as they write.
+effects. Callers and waiters run the production code too. Any of these threads may be paused at a
+line while others act, and callers are sometimes interrupted there.
 """
 
 import contextlib
@@ -10,18 +10,20 @@ import heapq
 import itertools
 import math
 import random
+import sys
 from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
+import asyncobj
 from asyncobj import PeerLostError, RemoteError
 from asyncobj._call.control import Reach
-from asyncobj._host.polling import Polling
-from asyncobj._host.submissions import Submissions
+from asyncobj._host import log_format
+from asyncobj._host.callers import Callers
 from asyncobj._protocol import effects, frames, wire
 from asyncobj._protocol.agreement import Cause, Loss, lost_error
 from asyncobj._protocol.engine import Engine
-from asyncobj._protocol.lookahead import CannotTell
+from asyncobj._protocol.matching import Posted
 from asyncobj._protocol.operations import Receivers
 from asyncobj._protocol.requests import (
     DEFAULT_MAX_BUFFERED,
@@ -33,8 +35,9 @@ from asyncobj._protocol.requests import (
     Request,
     Send,
 )
+from asyncobj._protocol.shared import SharedState
 
-LOGGED = (frames.Sizes, frames.Envelope)
+PACKAGE = asyncobj.__path__[0]
 CHANNELS = [Context("", 10 + number, math.inf, DEFAULT_MAX_BUFFERED) for number in range(10)]
 
 
@@ -47,6 +50,8 @@ class Simulation:
         self.through_bytes = through_bytes
         self.has_logs = has_logs
         self.early_results = 0
+        self.is_interleaving = False
+        self.pause_chance = 0.2 if through_bytes and self.random.random() < 0.4 else 0
         self.announced = {}
         self.journals = defaultdict(list)
         self.ranks = [Rank(self, rank, machines) for rank in range(len(machines))]
@@ -66,9 +71,40 @@ class Simulation:
 
     def run(self):
         while self._events:
-            self.now, _, callback = heapq.heappop(self._events)
-            if callback:
-                callback()
+            self.step()
+
+    def has_events(self):
+        return bool(self._events)
+
+    def step(self):
+        self.now, _, callback = heapq.heappop(self._events)
+        if callback:
+            callback()
+
+    def run_a_little(self):
+        """Run what is due within a few milliseconds, which is as long as a thread is paused."""
+        until = self.now + self.delay()
+        while self._events and self._events[0][0] <= until:
+            self.step()
+
+    def interleave(self, function, meanwhile):
+        """Call `function`, and now and then `meanwhile` at a random line of the library's in it."""
+        if self.is_interleaving or self.random.random() >= self.pause_chance:
+            return function()
+        lines, chosen = itertools.count(), self.random.randrange(self.random.choice([30, 120]))
+
+        def on_line(frame, event, _):
+            if event == "line" and next(lines) == chosen:
+                meanwhile()
+            return on_line if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+        self.is_interleaving = True
+        sys.settrace(on_line)
+        try:
+            return function()
+        finally:
+            sys.settrace(None)
+            self.is_interleaving = False
 
 
 class Payload:
@@ -93,24 +129,34 @@ class Interrupted(BaseException):
     pass
 
 
-class Log:
-    """Both ends of the log from one rank to another. An offset is a number of frames."""
+class LogWriter:
+    def __init__(self):
+        self.frames, self.readers, self.envelopes_written = [], [], 0
 
-    def __init__(self, reader):
-        self.reader, self.frames, self.offset = reader, [], 0
-
-    def append(self, data, may_be_interrupted=True):
-        sim = self.reader.sim
-        if may_be_interrupted and sim.random.random() < 0.05:
-            raise Interrupted
-        self.frames += wire.parse(data, self.reader.size)[0]
-        self.reader.post()
-        if may_be_interrupted and sim.random.random() < 0.05:
-            raise Interrupted
+    def append(self, frame):
+        for reader in self.readers:
+            reader.owner.wake()
+        self.frames += log_format.parse(log_format.pack(frame), math.inf)[0]
         return True
 
-    def read(self, offset):
-        return self.frames[offset:], len(self.frames)
+
+class LogReader:
+    """An offset is a number of frames."""
+
+    def __init__(self, owner, peer, writer):
+        self.owner, self.peer, self.writer, self.offset = owner, peer, writer, len(writer.frames)
+        writer.readers.append(self)
+
+    def read(self):
+        offset = self.offset
+        frames = self.writer.frames[offset : offset + 3]
+        for frame in frames:
+            self.owner.shared.file(self.peer, frame)
+        self.offset = offset + len(frames)
+        return bool(frames)
+
+    def unconfirmed_bytes(self):
+        return 0
 
 
 class Call:
@@ -119,10 +165,9 @@ class Call:
     def __init__(self, rank, action, label="", nbytes=0, context=CHANNELS[0], timeout=math.inf):
         self.owner, self.action = rank, action
         self.request = Request(action, context, "call", ("", 0), rank.sim.now, timeout, False)
-        self.outcome = self.ended = self.message = None
-        self.is_released = self.is_started = self.is_written = self.is_delivered_early = False
-        self.is_withdrawable = not isinstance(action, (Collective, Send))
-        self.is_withdrawn = False
+        self.outcome = self.ended = self.ticket = self.lateness = None
+        self.phase = "sizes"
+        self.is_released = self.is_withdrawn = False
         self.early = None
         self.on_change = lambda: None
         texts = {dst: f"{label} from {rank.rank} to {dst}".encode() for dst in self._destinations()}
@@ -145,35 +190,46 @@ class Call:
         return lambda failure=None: [payload.complete(failure) for payload in payloads]
 
     def deliver(self, contents):
-        """Take a result that was found ahead of the engine."""
-        self.early = contents
+        """Take a result that a caller or a waiter has found."""
         self.owner.sim.early_results += 1
         self.finish(effects.Finish(self.request, contents))
+        self.early = contents
 
     def finish(self, effect):
+        is_news = self.ended is None or not (self.is_released or effect.is_held)
         self.is_released |= not effect.is_held
-        self.message, self.lateness = effect.message or self.message, effect.lateness
+        self.lateness = effect.lateness
         # Another rank's news of a death can reach the engine before the frames that came in time.
-        is_lost = isinstance(effect.outcome, PeerLostError) and not self.is_withdrawable
-        assert self.early in (None, effect.outcome) or is_lost, "the engine has decided otherwise"
+        if self.early is not None and not isinstance(effect.outcome, PeerLostError | TimeoutError):
+            assert str(sort(self.early)) == str(sort(effect.outcome)), "the engine disagrees"
         if self.ended is None:
             self.outcome, self.ended = effect.outcome, self.owner.sim.now
             if isinstance(self.outcome, dict) and self.owner.sim.through_bytes:
                 self.outcome = {src: getattr(c, "text", c) for src, c in self.outcome.items()}
-        elif self.early is not None:
-            return
-        self.on_change()
+        if is_news:
+            self.on_change()
+
+
+def sort(outcome):
+    return sorted(outcome.items()) if isinstance(outcome, dict) else outcome
 
 
 class Rank:
+    """It is also its callers' `Polling`."""
+
+    is_on = False
+
     def __init__(self, simulation, rank, machines):
         self.sim, self.rank, self.size = simulation, rank, len(machines)
         self.machine = machines[rank]
-        self.engine = Engine(rank, self.size, self.machine.to_bytes(8, "little") + b"address")
-        self.calls = {}
-        self.epoch, self.will_progress = object(), False
-        self.submissions = Submissions(self, self.size, Polling(self, self.progress))
-        self.submissions.engine = self.engine
+        self.shared = SharedState(rank, self.size)
+        self.engine = Engine(self.shared, self.machine.to_bytes(8, "little") + b"address")
+        self.logs = SimpleNamespace(
+            sizes_writer=None, sizes_readers={}, message_writers={}, message_readers={}
+        )
+        self.callers = Callers(self.shared, self.logs, self)
+        self.calls, self.withdrawn, self.local_ranks = {}, [], ()
+        self.will_progress = False
         self.warnings = []
         self.on_notice = None
         self.gone_at = None
@@ -190,6 +246,11 @@ class Rank:
     def alive(self):
         return self.gone_at is None
 
+    def has_mail_left(self):
+        """Return whether any receive or message waits here, or has left an empty queue behind."""
+        matcher = self.shared.matcher
+        return bool(matcher.addresses_with_messages(1) or matcher.addresses_with_receives())
+
     def listen(self):
         if not self.is_listening:
             self.is_listening = True
@@ -199,75 +260,79 @@ class Rank:
     def start(self, call):
         self.listen()
         self.calls[call.request] = call
-        if not self.sim.has_logs:
-            self.handle(self.engine.start, call.request, call.contribution)
-        elif self.alive:
-            self._submit(call, call.contribution)
-            self.sim.soon(partial(self._look, call))
+        if self.alive:
+            self._submit(call)
+            if self.sim.random.random() < 0.8:
+                self.sim.soon(partial(self._wait, call))
         return call
 
     def withdraw(self, call):
         call.is_withdrawn = True
-        self._submit(call, None) if self.sim.has_logs else self._withdraw(call)
+        if isinstance(call.ticket, Posted):
+            self.sim.interleave(partial(self.shared.matcher.withdraw, call.ticket), self.progress)
+        self.withdrawn.append(call.ticket)
+        self.wake()
 
-    def post(self, _=None):
+    def wake(self):
         """Let the I/O thread come, as late as it might if it were polling."""
         if not self.will_progress:
             self.will_progress = True
-            self.sim.at(self.sim.now + self.sim.random.random() * 0.01, self.progress)
+            lateness = self.sim.random.random() * 0.01 if self.sim.has_logs else 0
+            self.sim.at(self.sim.now + lateness, self.progress)
+
+    stop = wake
 
     def progress(self):
-        """Do what the I/O thread does before any other event."""
+        """Do what the I/O thread does when it is woken."""
         self.will_progress = False
-        self._start_submitted()
-        peers = sorted(self.submissions.logs)
-        for peer in self.sim.random.sample(peers, len(peers)):
-            self._read_log(peer)
+        peers = sorted(self.logs.sizes_readers | self.logs.message_readers)
+        self.handle(self._catch_up, *self.sim.random.sample(peers, len(peers)))
 
-    def _submit(self, call, contribution):
+    def _submit(self, call):
+        """A collective or a send may be interrupted, and is then submitted again."""
+
+        def meanwhile():
+            if not isinstance(call.ticket, Posted) and self.sim.random.random() < 0.5:
+                raise Interrupted
+            self.progress()
+
+        call.ticket = self.callers.issue_ticket(call, call.contribution)
         try:
-            self.submissions.add(call, contribution)
+            submit = partial(self.callers.submit, call, call.ticket, call.contribution)
+            self.sim.interleave(submit, meanwhile)
         except Interrupted:
-            failure = Failure(self.rank, "it was interrupted")
-            self._submit(call, self.sim.random.choice([failure, contribution]))
+            self.callers.submit_again(call.ticket)
 
-    def _look(self, call):
+    def _wait(self, call):
+        def meanwhile():
+            if self.sim.random.random() < 0.2:
+                raise Interrupted
+            self.sim.random.choice([self.progress, self._look_at_any, self.sim.run_a_little])()
+
         if self.alive and call.ended is None and not call.is_withdrawn:
-            with contextlib.suppress(CannotTell):
-                if (contents := self.submissions.look(call)) is not None:
-                    call.deliver(contents)
-                    call.is_delivered_early = self.sim.random.random() < 0.7
-                elif self.sim.random.random() < 0.9:
-                    self.sim.soon(partial(self._look, call))
+            with contextlib.suppress(Interrupted):
+                may_come = self.sim.interleave(partial(self.callers.look, call), meanwhile)
+                if may_come and self.sim.random.random() < 0.9:
+                    self.sim.soon(partial(self._wait, call))
 
-    def _start_submitted(self):
-        self.epoch = object()
-        for call, contribution in self.submissions.take():
-            if contribution is None:
-                for peer in list(self.submissions.logs):
-                    self._read_log(peer)
-                self._withdraw(call)
-            elif call.is_started:
-                continue
-            elif call.is_delivered_early and not call.is_withdrawable:
-                self.handle(self.engine.count_finished, call.request, contribution)
-            else:
-                self.handle(self.engine.start, call.request, contribution, call.is_written)
-            call.is_started = True
+    def _look_at_any(self):
+        waiting = [call for call in self.calls.values() if call.ended is None and call.ticket]
+        waiting = [call for call in waiting if not call.is_withdrawn]
+        if waiting:
+            self.callers.look(self.sim.random.choice(waiting))
 
-    def _read_log(self, peer):
-        if logs := self.submissions.logs.get(peer):
-            unread, logs[0].offset = logs[0].read(logs[0].offset)
-            for frame in unread:
-                self.handle(self.engine.receive, peer, frame)
-
-    def _catch_up(self, peer):
-        self._start_submitted()
-        self._read_log(peer)
-
-    def _withdraw(self, call):
-        message, call.message = call.message, None
-        self.handle(self.engine.withdraw, call.request, message)
+    def _catch_up(self, *peers):
+        withdrawn, self.withdrawn = self.withdrawn, []
+        for ticket in self.shared.take_tickets():
+            contribution, call = ticket.contribution, ticket.call
+            ticket.clear()
+            self.engine.start(ticket, contribution) if call else self.engine.count(ticket)
+        for ticket in withdrawn:
+            self.engine.withdraw(ticket)
+        for readers in (self.logs.sizes_readers, self.logs.message_readers):
+            for peer in peers:
+                while peer in readers and readers[peer].read():
+                    pass
 
     def _tick(self):
         self.progress()
@@ -283,16 +348,17 @@ class Rank:
     def handle(self, event, *args):
         if not self.alive:
             return
-        self.epoch = object()
-        event(*args)
-        while batch := self.engine.take_effects():
+        self.sim.interleave(partial(event, *args), self._look_at_any)
+        while batch := self.sim.interleave(self.engine.take_effects, self._look_at_any):
             for effect in batch:
                 self._carry_out(effect)
 
     def lose(self, peer, cause=Cause.DIED):
         if peer not in self.lost:
-            self._catch_up(peer)
-            self.submissions.logs.pop(peer, None)
+            self.handle(self._catch_up, peer)
+            for logs in (self.logs.sizes_readers, self.logs.message_readers):
+                logs.pop(peer, None)
+            self.logs.message_writers.pop(peer, None)
             self.lost.add(peer)
             self.linked.discard(peer)
             self.handle(self.engine.lose, peer, Loss(cause, "its connection ended"))
@@ -309,14 +375,39 @@ class Rank:
         elif not other.is_listening:
             other.dialers.append(self)
         elif self.rank not in other.lost:
-            if self.sim.has_logs and self.machine == other.machine:
-                self.submissions.logs[peer] = logs = Log(self), Log(other)
-                other.submissions.logs[self.rank] = logs[::-1]
             for one, two in ((self, other), (other, self)):
                 one.linked.add(two.rank)
+                if one._shares_log_with(two.rank):
+                    one.logs.message_writers[two.rank] = writer = LogWriter()
+                    two.logs.message_readers[one.rank] = LogReader(two, one.rank, writer)
+            for one, two in ((self, other), (other, self)):
+                one._offer_sizes_log(two.rank)
                 for effect in one.backlog.pop(two.rank, ()):
                     one._transmit(*effect)
                 one.handle(one.engine.linked, two.rank)
+
+    def _shares_log_with(self, peer):
+        """Now and then a rank has no descriptor left for a log."""
+        is_near = self.sim.ranks[peer].machine == self.machine and peer != self.rank
+        return self.sim.has_logs and is_near and self.sim.random.random() < 0.98
+
+    def _offer_sizes_log(self, peer):
+        if peer in self.local_ranks and peer in self.linked and self._shares_log_with(peer):
+            other = self.sim.ranks[peer]
+            self.logs.sizes_writer = self.logs.sizes_writer or LogWriter()
+            reader = LogReader(other, self.rank, self.logs.sizes_writer)
+
+            def accept():
+                if other.alive and self.rank not in other.lost:
+                    other.logs.sizes_readers[self.rank] = reader
+                    other.wake()
+                    other._carry(self.rank, partial(self._on_log_reader, peer))
+
+            self._carry(peer, accept)
+
+    def _on_log_reader(self, peer):
+        if peer not in self.lost:
+            self.handle(self.engine.reads_log, peer)
 
     def _carry_out(self, effect):
         sim = self.sim
@@ -326,17 +417,24 @@ class Rank:
             case effects.Transmit():
                 self.backlog[effect.peer].append((*effect, self.rounds))
                 self._connect(effect.peer)
+            case effects.Append():
+                self.logs.sizes_writer.append(effect.frame)
+                self.engine.sent(self.rank, effect.frame)
+            case effects.PayloadStarted():
+                self.calls[effect.request].phase = "payload"
             case effects.Connect():
                 self._connect(effect.peer)
             case effects.Finish():
                 self.calls[effect.request].finish(effect)
-            case effects.Release():
+            case effects.Release() if effect.request in self.calls:
                 self.calls[effect.request].is_released = True
                 self.calls[effect.request].on_change()
             case effects.GiveUp():
                 sim.soon(lambda: effect.rank in self.linked or self.lose(effect.rank))
             case effects.Joined():
-                self.knows_addresses = True
+                self.knows_addresses, self.local_ranks = True, effect.local_ranks
+                for peer in effect.local_ranks:
+                    self._offer_sizes_log(peer)
             case effects.SetTimer():
                 if self.timer:
                     self.timer[2] = None
@@ -361,8 +459,9 @@ class Rank:
         rounds += peer != self.rank
         if isinstance(frame, frames.AddressedPayload):
             return self._carry(peer, partial(other._on_manifest, self, frame, rounds))
-        if (logs := self.submissions.logs.get(peer)) and isinstance(frame, LOGGED):
-            logs[1].append(wire.pack(frame), may_be_interrupted=False)
+        if isinstance(frame, frames.Envelope) and peer in self.logs.message_writers:
+            self.logs.message_writers[peer].append(frame)
+            self.logs.message_writers[peer].envelopes_written = frame.number + 1
             return self.engine.sent(peer, frame) if confirm else None
         self._carry(peer, partial(other._on_frame, self, frame, rounds))
         if confirm:  # A frame is out of its sender's hands before it has arrived.
@@ -384,7 +483,7 @@ class Rank:
             self.bytes_from_afar += sum(len(part.data) for part in frame.parts)
         if self.sim.through_bytes:
             (frame,), _ = wire.parse(memoryview(wire.pack(frame)), self.size)
-        self._catch_up(sender.rank)
+        self.handle(self._catch_up, sender.rank)
         self.handle(self.engine.receive, sender.rank, frame)
 
     def _on_manifest(self, sender, addressed, rounds):
@@ -392,7 +491,7 @@ class Rank:
         if not self.alive:
             return
         self.rounds = max(self.rounds, rounds)
-        self._catch_up(sender.rank)
+        self.handle(self._catch_up, sender.rank)
         answer = partial(self._carry, sender.rank, partial(sender._on_sent, self.rank, addressed))
         if self.engine.admit(*addressed[:3]) is None:
             return answer()

@@ -106,7 +106,7 @@ def cut_rank(folder):
     """Rank 2 vanishes in mid-call, and later comes back."""
     dist.init_process_group("gloo")
     channel, rank = Channel(), dist.get_rank()
-    assert len(channel.all_gather(torch.ones(10**5)).wait()) == SIZE
+    assert len(channel.all_gather(torch.ones(200_000)).wait()) == SIZE
     future = channel.all_gather(torch.ones(2**24), timeout=10)
     while "payload" not in repr(future):
         time.sleep(0.001)

@@ -1,0 +1,57 @@
+"""How long a waiter looks for its result before it sleeps and leaves that to the I/O thread.
+
+Who may touch what: any thread may spin. The counts only tune the time, so a lost update is
+harmless.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+
+from asyncobj._call.call import Call
+from asyncobj._compat import system
+from asyncobj._host.polling import Polling
+
+SPIN_PER_RANK = 0.001  # Ranks that share a core each need their turn on it.
+_LONG_SPIN = 0.0005  # A spin is long if it uses this much of a core on looks that find nothing.
+# How many waits do not spin, by the number of long spins less the short ones since.
+_SKIPS = (0, 0, 0, 4, 16, 64)
+
+
+class Spinning:
+    def __init__(self, size: int, look: Callable[[Call], bool], polling: Polling) -> None:
+        """`look` delivers a call's result if it can, and returns whether to look again."""
+        self._look = look
+        self._polling = polling
+        self._spin_time = SPIN_PER_RANK * size
+        self._long_spins = 0
+        self._skips_left = 0
+
+    def wait(self, call: Call, give_up_at: float) -> Iterator[None]:
+        """Look until the call has its result or the time is up. Yield between two looks."""
+        if self._look(call):
+            if self._skips_left > 0:
+                self._skips_left -= 1
+            else:
+                yield from self._spin(call, give_up_at)
+        if call.phase == "unpickle":
+            self._polling.last_look = time.monotonic()
+        elif not call.outcome and self._polling.may_be_on():
+            self._polling.stop()  # The waiter is about to sleep.
+
+    def _spin(self, call: Call, give_up_at: float) -> Iterator[None]:
+        began, now = time.thread_time(), time.monotonic()
+        deadline = call.request.started + call.request.timeout
+        give_up_at = min(now + self._spin_time, give_up_at, deadline)
+        while now < give_up_at and not call.outcome:
+            self._polling.last_look = now
+            system.yield_processor()
+            yield
+            now = time.monotonic()
+            if not self._look(call):
+                break
+        last_look = time.monotonic() - now
+        if time.thread_time() - began - last_look > _LONG_SPIN:
+            self._long_spins = min(self._long_spins + 1, len(_SKIPS) - 1)
+            self._skips_left = _SKIPS[self._long_spins]
+        else:
+            self._long_spins = max(self._long_spins - 1, 0)
