@@ -21,6 +21,7 @@ from asyncobj._api.handle import (
     context_for,
     handle_for,
 )
+from asyncobj._api.lost import lost_ranks
 from asyncobj._api.reductions import Op, combiner, is_built_in, name_of
 from asyncobj._api.turn import ReceiveTurn, SendTurn, Turn
 from asyncobj._call import results
@@ -148,6 +149,16 @@ class Channel(ChannelBase):
             [0]
         """
         return list(sessions.members_of(self._handle.resolve_group()))
+
+    @property
+    def lost(self) -> tuple[int, ...]:
+        """The ranks of this channel that this rank knows to be lost, rising. It never waits.
+
+        Example:
+            >>> Channel().lost
+            ()
+        """
+        return lost_ranks(self._handle)
 
     def all_gather(self, obj: T, *, timeout: Timeout = None) -> Future[list[T]]:
         """Give every rank one object from each rank.
