@@ -1,4 +1,7 @@
-"""The launcher. It names the patch in the environment, and then becomes the user's program."""
+"""The launcher. It names the patch in the environment, and then becomes the user's program.
+
+With `--max-lost` it forks first. The child becomes the program, and the parent supervises it.
+"""
 
 import argparse
 import json
@@ -11,10 +14,10 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from asyncobj._launch import PYTHON_OPTIONS
+from asyncobj._launch import PYTHON_OPTIONS, child, supervisor
 
 _STARTUP = Path(__file__).with_name("startup")  # Its `sitecustomize` reads ASYNCOBJ_PATCH.
-_WITH_VALUE = ("--transport", "--timeout", "--map-location")
+_WITH_VALUE = ("--transport", "--timeout", "--map-location", "--max-lost")
 # torch.distributed.launch puts one of these before the script.
 _PASSED_ON = ("--local-rank", "--local_rank")
 
@@ -31,12 +34,27 @@ def main() -> NoReturn:
     parser.add_argument("--transport", choices=["auto", "host", "group"])
     parser.add_argument("--timeout", type=_timeout, metavar="SECONDS")
     parser.add_argument("--map-location", type=_device, metavar="DEVICE")
+    parser.add_argument(
+        "--max-lost",
+        type=_count,
+        metavar="N",
+        help="under torchrun, let the job go on after the first N ranks that are killed or fail",
+    )
     parser.add_argument("-m", action="store_true", help="run a module in place of a script")
     own, program = _split(sys.argv[1:])
     options = vars(parser.parse_args(own))
     is_module = options.pop("m", False)
+    max_lost = options.pop("max_lost", 0)
     if not program:
         parser.error("give a script, a command, or -m and a module")
+    if max_lost:
+        try:
+            place = supervisor.find_place(max_lost)
+        except ValueError as error:
+            parser.error(str(error))
+        forked = child.fork()
+        if forked is not None:
+            supervisor.supervise(forked, place, max_lost)
     if not is_module and not _is_for_python(program[0]) and shutil.which(program[0]):
         _become(program, _environment(options, pid=None))
     if sys.flags.ignore_environment:
@@ -70,6 +88,12 @@ def _timeout(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be 0 or more seconds, not {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, not {text!r}")
+    return int(text)
 
 
 def _device(text: str) -> str:
