@@ -27,9 +27,10 @@ class Point:
     pass
 
 assert vars(__main__) is globals() and type(pickle.loads(pickle.dumps(Point()))) is Point
-print(sys.argv, sys.path, sorted(globals()), __name__, __file__, __package__, __cached__)
+path = [entry for entry in sys.path if not entry.endswith("_launch/startup")]
+print(sys.argv, path, sorted(globals()), __name__, __file__, __package__, __cached__)
 print(__spec__ and __spec__.name, type(__loader__).__name__, type(__builtins__).__name__)
-print(sys.flags, sys.warnoptions, sorted(sys.modules))
+print(sys.flags, sys.warnoptions, sorted(sys.modules.keys() - {"sitecustomize"}))
 sys.exit(5)
 """
 
@@ -144,6 +145,28 @@ subprocess.run([sys.executable, "-c", {SHOW_PATCH!r}])
     code, output, errors = python(tmp_path, "-m", "asyncobj", "script.py")
     assert (code, output.split()) == (1, ["asyncobj", "torch", "torch"])
     assert errors.count("Traceback") == 1 and "asyncobj" in errors.splitlines()[-1]
+    assert errors.count("keeps torch's own object calls") == 1
+
+
+@slow
+def test_a_child_whose_pythonpath_is_its_parents_path_is_patched(tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import os, subprocess, sys
+os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+subprocess.run([sys.executable, "-c", {SHOW_PATCH!r}])
+""")
+    # With torch's plugins off, it makes no difference how the package is installed.
+    ended = python(tmp_path, "-m", "asyncobj", "script.py", TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+    assert ended == (0, "asyncobj\n", "")
+
+
+def test_an_error_in_the_users_sitecustomize_is_shown_as_by_python(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import absent")
+    (tmp_path / "script.py").write_text("print('ran')")
+    code, output, errors = python(
+        ROOT, "-m", "asyncobj", tmp_path / "script.py", PYTHONPATH=tmp_path
+    )
+    assert (code, output, errors.count("No module named 'absent'")) == (0, "ran\n", 2)
 
 
 def test_a_command_is_looked_up_on_the_path(tmp_path):
@@ -270,7 +293,7 @@ def assert_as_stock(start, launcher, tmp_path):
 def test_the_launcher_works_however_the_package_was_installed(tmp_path, source):
     tree, venv = tmp_path / "tree", tmp_path / "venv"
     shutil.copytree(ROOT / "asyncobj", tree / "asyncobj", ignore=shutil.ignore_patterns("*.pyc"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "_asyncobj_autoload.py"):
         shutil.copy(ROOT / name, tree)
     run(sys.executable, "-m", "venv", venv)
     pip = [venv / "bin" / "python", "-m", "pip", "--quiet"]
@@ -294,5 +317,28 @@ def test_the_launcher_works_however_the_package_was_installed(tmp_path, source):
     output = run(*launcher, script, cwd=cwd, PYTHONPATH="")
     assert output.split() == ["asyncobj", str(home / "asyncobj" / "__init__.py")]
     if source == "wheel":
+        assert_patched_without_our_sitecustomize(venv, tmp_path)
         (packages / "early.pth").write_text("import torch")
         assert run(*launcher, script, cwd=cwd, PYTHONPATH="") == output
+
+
+def assert_patched_without_our_sitecustomize(venv, folder):
+    (folder / "tool").mkdir()
+    (folder / "tool" / "sitecustomize.py").write_text("print('tool')")
+    show_options = (
+        "import asyncobj, torch; torch.distributed.all_gather_object(out := [0], torch.ones(1)); "
+        "print(out[0].device)"
+    )
+    unable = "import sys; sys.modules['asyncobj'] = None; "
+    (folder / "run.sh").write_text(f"""
+PYTHONPATH={folder / "tool"}:$PYTHONPATH $1 -c "{SHOW_PATCH}"
+PYTHONPATH=. $1 -c "{show_options}"
+$1 -I -c "{SHOW_PATCH}"
+$1 -I -c "{unable + SHOW_PATCH}" 2>errors
+unset ASYNCOBJ_PATCH
+$1 -c "{SHOW_PATCH}; import sys; print('asyncobj' in sys.modules)"
+""")
+    launcher = [venv / "bin" / "asyncobj", "--map-location", "meta"]
+    output = run(*launcher, "sh", "run.sh", venv / "bin" / "python", cwd=folder, PYTHONPATH="")
+    assert output.split() == ["tool", "asyncobj", "meta", "asyncobj", "torch", "torch", "False"]
+    assert "keeps torch's own object calls" in (folder / "errors").read_text()

@@ -17,7 +17,7 @@ class _TorchFinder:
     """Lets the other finders find torch, and adds the patch to its loading."""
 
     def __init__(self, settings: str) -> None:
-        self._settings = settings
+        self.asyncobj_settings = settings  # `_asyncobj_autoload` knows this finder by this name.
         self._is_finding = False
 
     def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
@@ -37,7 +37,7 @@ class _TorchFinder:
                 load(module)
                 if module.__name__ == name and self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    _patch(self._settings)
+                    _patch(self.asyncobj_settings)
 
             spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
         return spec
@@ -49,20 +49,40 @@ def _patch(text: str) -> None:
     settings = json.loads(text)
     try:
         from asyncobj._launch.patch import patch_torch
-    except Exception:
+    except Exception as error:
         if settings["pid"] == os.getpid():
             raise
-        return  # This child has another environment, and runs as it would have.
+        # This child has another environment. It may well be no rank, so it runs on.
+        sys.stderr.write(
+            f"asyncobj: process {os.getpid()} keeps torch's own object calls, which cannot pair "
+            f"with a patched rank's, because {sys.executable} cannot import asyncobj: {error!r}\n"
+        )
+        return
     patch_torch(**settings["options"])
 
 
-_folder = os.path.dirname(__file__)
-sys.path[:] = [entry for entry in sys.path if entry != _folder]
-if (_settings := os.environ.get("ASYNCOBJ_PATCH")) and "torch" in sys.modules:
+def _run_hidden_sitecustomize() -> None:
+    """Import the module of the same name that this one hides, if there is one."""
+    folder = os.path.dirname(__file__)
+    places = [place for place, entry in enumerate(sys.path) if entry == folder]
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    this_module = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        # With a module of this name loaded, a later import cannot run this file a second time.
+        sys.modules.setdefault(__name__, this_module)
+        # The folder goes back, since a program may make a child's PYTHONPATH from `sys.path`.
+        if places:
+            sys.path.insert(places[0], folder)
+
+
+_settings = os.environ.get("ASYNCOBJ_PATCH")
+if _settings and "torch" in sys.modules:
     _patch(_settings)  # A .pth file has imported it.
 elif _settings:
     sys.meta_path.insert(0, _TorchFinder(_settings))
-
-# This module hides the user's of the same name. If there is none, Python ignores the ImportError.
-del sys.modules[__name__]
-__import__(__name__)
+_run_hidden_sitecustomize()
