@@ -37,7 +37,8 @@ class Control(Protocol):
 
     def reach(self, peer: int) -> Reach: ...
 
-    def lost(self) -> Mapping[int, Loss]: ...
+    def lost(self) -> Mapping[int, Loss]:
+        """Return the losses so far, as a copy. Any thread may call this."""
 
     def append(
         self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]

@@ -50,7 +50,8 @@ class HostControl:
         return Reach.NOT_OPENED if peer in self._connector.absent else Reach.NOT_LINKED
 
     def lost(self) -> Mapping[int, Loss]:
-        return self._owner.engine.losses.known if self._owner.is_usable() else {}
+        # Copying a dict is one step, whereas iterating fails if the I/O thread adds a loss.
+        return self._owner.engine.losses.known.copy() if self._owner.is_usable() else {}
 
     def append(
         self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
