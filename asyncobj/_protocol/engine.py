@@ -74,6 +74,8 @@ class Engine:
         if type(request.action) is Collective:
             assert ticket.number is not None
             self.collectives.count(request.context.number, ticket.number)
+        elif isinstance(ticket, Posted) and ticket.src is None:
+            self.mailbox.watch_senders(ticket)
 
     def withdraw(self, ticket: Ticket) -> None:
         """A call is no longer wanted. A receive has already been withdrawn from the matcher."""

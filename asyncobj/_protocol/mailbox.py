@@ -74,13 +74,16 @@ class Mailbox:
             self._named_contexts[context.number] = context
         self._accept_within_room(context.number)
 
-    def start(self, posted: Posted) -> None:
-        # Without a link to a rank, its death would go unnoticed.
+    def watch_senders(self, posted: Posted) -> None:
+        """Link to the ranks that a receive names, or else their deaths would go unnoticed."""
         if posted.src is not None:
             self._effects.append(Connect(posted.src))
         elif not self._is_linked_to_all:
             self._is_linked_to_all = True
             self._effects += map(Connect, range(self._size))
+
+    def start(self, posted: Posted) -> None:
+        self.watch_senders(posted)
         self._receives[posted.request] = posted
         self._changed[posted.address, posted.src] = None
         if posted.result:  # Its report may have come before its ticket.
