@@ -154,6 +154,9 @@ class Channel(ChannelBase):
     def lost(self) -> tuple[int, ...]:
         """The ranks of this channel that this rank knows to be lost, rising. It never waits.
 
+        They have died, exited or closed, or cannot be reached. Messages that they had sent may
+        still be waiting. Only the default transport finds losses, from this rank's first call on.
+
         Example:
             >>> Channel().lost
             ()

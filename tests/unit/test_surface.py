@@ -25,7 +25,7 @@ MEMBERS = {
     asyncobj.aio: "wrap",
     asyncobj.Channel: """rank size all_gather gather broadcast scatter all_to_all reduce all_reduce
         scan barrier send recv recv_any collector share map imap latest
-        members stacks shrink pending""",
+        members lost stacks shrink pending""",
     asyncobj.Collector: "put close",
     asyncobj.Future: """wait result exception value done cancel cancelled then
         add_done_callback remove_done_callback set_result set_exception""",
@@ -43,7 +43,8 @@ def test_the_public_names_are_these_and_all_are_documented(owner):
 
 
 def test_every_operation_takes_a_timeout():
-    for name in set(MEMBERS[asyncobj.Channel].split()) - {"rank", "size", "members", "pending"}:
+    never_wait = {"rank", "size", "members", "lost", "pending"}
+    for name in set(MEMBERS[asyncobj.Channel].split()) - never_wait:
         assert "timeout" in inspect.signature(getattr(asyncobj.Channel, name)).parameters
 
 
