@@ -50,6 +50,29 @@ def test_rollouts():
     assert "best arm 2" in output and "Error" not in output, output
 
 
+KILLED_AT_THE_TENTH_ROLLOUT = """
+import itertools, os, runpy, signal, sys
+import torch
+
+def bernoulli(chances, real=torch.bernoulli, counts=itertools.count(1)):
+    if os.environ["RANK"] == "1" and next(counts) == 10:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(chances)
+
+torch.bernoulli = bernoulli
+sys.path.insert(0, "examples")
+runpy.run_path("examples/rollouts.py")
+"""
+
+
+@pytest.mark.slow
+def test_rollouts_when_a_rank_is_killed(tmp_path):
+    (tmp_path / "killed.py").write_text(KILLED_AT_THE_TENTH_ROLLOUT)
+    output = torchrun(3, "-m", "asyncobj", "--max-lost", 1, tmp_path / "killed.py")
+    assert "going on without ranks [1]" in output and "{1: 9, 2: 191}" in output, output
+    assert "best arm 2" in output and "Error" not in output, output
+
+
 @pytest.mark.slow
 def test_generate(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
