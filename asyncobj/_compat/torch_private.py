@@ -277,6 +277,19 @@ def gloo_pair(store: dist.Store, rank: int, device: object, timeout: float) -> B
     return _torch.distributed.ProcessGroupGloo(store, rank, 2, options)
 
 
+def gloo_group(store: dist.Store, rank: int, size: int, timeout: float) -> dist.ProcessGroup:
+    """Connect a group on loopback that is outside the default world. This waits for all ranks."""
+    options = _torch.distributed.ProcessGroupGloo._Options()
+    options._devices = [gloo_device("127.0.0.1")]
+    options._threads = 1
+    options._timeout = datetime.timedelta(seconds=timeout)
+    backend = _torch.distributed.ProcessGroupGloo(store, rank, size, options)
+    group = _torch.distributed.ProcessGroup(store, rank, size)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+    group._set_default_backend(group.BackendType.GLOO)
+    return group  # type: ignore[no-any-return]
+
+
 def eager(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Keep torch.compile out of `function`, without the second that importing dynamo takes."""
     disabled = _torch._disable_dynamo(function)

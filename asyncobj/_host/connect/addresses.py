@@ -9,7 +9,7 @@ import weakref
 from dataclasses import asdict, dataclass, field, fields
 
 import psutil
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 
 from asyncobj._compat import system
 from asyncobj._protocol.collectives import MACHINE_ID_BYTES
@@ -81,6 +81,8 @@ def choose_host(store: Store) -> str:
     store = innermost(store)
     if isinstance(store, TCPStore):
         return _address_towards(store.host)
+    if isinstance(store, HashStore):  # Only the threads of one process can share this store.
+        return "127.0.0.1"
     # Nothing says where the other ranks are, and a host's own name often resolves to loopback.
     host = _address_towards(socket.gethostname())
     return EVERY_INTERFACE if is_loopback(host) else host
