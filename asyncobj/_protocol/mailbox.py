@@ -8,6 +8,7 @@ Only the engine's thread may touch anything here. Other threads pair messages to
 learns of every pair from the matcher's reports, and of its own pairs in the same way.
 """
 
+import copy
 import math
 import weakref
 from collections import Counter, OrderedDict
@@ -96,7 +97,7 @@ class Mailbox:
     def expire(self, request: Request, error: Exception) -> bool:
         """Take a receive out of its queue, unless it has a message. Return whether this did."""
         posted = self._receives[request]
-        if not self._matcher.fail(posted, error):
+        if not self._matcher.fail(posted, copy.copy(error)):  # See `_finish` for why.
             return False
         self._forget(posted)
         return True
@@ -212,7 +213,9 @@ class Mailbox:
             outcome = agreement.received(request, result.message)
             self._effects.append(Finish(request, outcome))
         elif request in self._receives and isinstance(result, Exception):
-            self._effects.append(Finish(request, result))
+            # The receive must not keep the error that is raised. Its traceback holds the future,
+            # which holds the receive through torch's C++, where no garbage collection can see it.
+            self._effects.append(Finish(request, copy.copy(result)))
         self._forget(posted)
 
     def _forget(self, posted: Posted) -> None:
