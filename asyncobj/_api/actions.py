@@ -8,7 +8,7 @@ import torch.distributed as dist
 from asyncobj._api import checks
 from asyncobj._api.handle import Handle
 from asyncobj._call.session import Session
-from asyncobj._host.connect.jobs import is_registered
+from asyncobj._host.connect.jobs import is_of_threads, is_registered
 from asyncobj._protocol.operations import Operation, Receivers
 from asyncobj._protocol.requests import EVERYONE, MAX_TAG, Context, Receive, Send
 
@@ -91,7 +91,8 @@ def group_rank(handle: Handle, session: Session, name: str, rank: Any, in_group:
         return session.global_ranks.index(rank or 0)
     if group not in (None, dist.group.WORLD) and (rank is not None or is_registered(group)):
         assert group
-        rank = dist.get_group_rank(group, rank or 0)
+        if not is_of_threads(group):
+            rank = dist.get_group_rank(group, rank or 0)
     return checks.index(0 if rank is None else rank, name, session.size)
 
 

@@ -66,6 +66,11 @@ def is_registered(group: dist.ProcessGroup | None) -> bool:
     return True
 
 
+def is_of_threads(group: dist.ProcessGroup) -> bool:
+    """Return whether a group is a world of its own inside this process, as `run_ranks` makes."""
+    return not is_registered(group) and isinstance(group.get_group_store(), dist.HashStore)
+
+
 def _latest_job() -> Job:
     """Return the job of the default group last seen, which stays when that is destroyed too."""
     jobs = shared(_Jobs)
