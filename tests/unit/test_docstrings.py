@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
+from asyncobj.testing import run_ranks
 
 CLASSES = [asyncobj.Channel, asyncobj.Collector, asyncobj.Future]
 FUNCTIONS = [f for f in map(vars(asyncobj).get, asyncobj.__all__) if inspect.isfunction(f)]
@@ -22,7 +23,7 @@ MEMBERS = [
 
 @pytest.mark.parametrize(
     "thing",
-    [*CLASSES, *FUNCTIONS, *MEMBERS, asyncobj.aio.wrap],
+    [*CLASSES, *FUNCTIONS, *MEMBERS, asyncobj.aio.wrap, run_ranks],
     ids=lambda thing: thing.__qualname__,
 )
 def test_the_docstring_is_whole_and_its_example_runs(thing):
@@ -31,6 +32,7 @@ def test_the_docstring_is_whole_and_its_example_runs(thing):
         for name in inspect.signature(thing).parameters.keys() - {"self"}:
             assert name in text.partition("Args:")[2], name
     names = vars(asyncobj) | {"torch": torch, "dist": dist, "asyncio": asyncio}
+    names["run_ranks"] = run_ranks
     example = doctest.DocTestParser().get_doctest(text, names, thing.__qualname__, None, None)
     failed, attempted = doctest.DocTestRunner().run(example)
     asyncobj.close()  # The next example must not get a message that this one left.

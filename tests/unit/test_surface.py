@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
+import asyncobj.testing
 from asyncobj._compat import torch_private as _torch
 from tests.support.launch import ROOT, environment
 from tests.support.ranks import GROUP_TIMEOUT, on_ranks
@@ -21,8 +22,9 @@ FUNCTIONS = """all_gather_object gather_object broadcast_object_list scatter_obj
     send_object_list recv_object_list all_gather_single all_gather_coalesced close
     as_completed patch_torch"""
 MEMBERS = {
-    asyncobj: f"{ERRORS} {FUNCTIONS} Channel Collector Future aio",
+    asyncobj: f"{ERRORS} {FUNCTIONS} Channel Collector Future aio testing",
     asyncobj.aio: "wrap",
+    asyncobj.testing: "run_ranks",
     asyncobj.Channel: """rank size all_gather gather broadcast scatter all_to_all reduce all_reduce
         scan barrier send recv recv_any collector share map imap latest
         members lost stacks shrink pending""",

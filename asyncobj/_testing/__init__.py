@@ -1,0 +1,1 @@
+"""Ranks on threads, for `asyncobj.testing`."""
