@@ -5,6 +5,7 @@ import asyncio
 import itertools
 import os
 import re
+import signal
 import sys
 import time
 from functools import partial
@@ -15,9 +16,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from asyncobj import RemoteError
-from tests.support.launch import ROOT, free_port, run
-from tests.support.ranks import eventually, is_posted, on_ranks, post, until_async
+from asyncobj import Channel, PeerLostError, RemoteError
+from tests.support.launch import ROOT, run
+from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until, until_async
 
 
 def follow(title, **names):
@@ -124,6 +125,28 @@ def test_a_background_checkpoint(rank, size, tmp_path):
     assert loaded["weight"].tolist() == list(range(9))
 
 
+@pytest.mark.parametrize("signalled_at", [{1: 20}, {0: 21, 2: 20}, {}])
+@on_ranks(3)
+def test_preemption(rank, size, signalled_at):
+    steps, saved, handler = itertools.count(), [], signal.getsignal(signal.SIGTERM)
+
+    def train_step():
+        step = next(steps)
+        time.sleep(0.003 * (step % size == rank))  # The ranks take turns at being the slow one.
+        if signalled_at.get(rank) == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    follow(
+        "Checkpoint on preemption", steps=40, train_step=train_step, save_checkpoint=saved.append
+    )
+    signal.signal(signal.SIGTERM, handler)
+    assert (saved, next(steps)) == (([22], 23) if signalled_at else ([], 40))
+
+
+def test_testing():
+    follow("Test your own code")["test_accuracy"]()
+
+
 @on_ranks(3)
 def test_the_watchdog(rank, size):
     printed = []
@@ -146,6 +169,36 @@ def test_the_slow_rank(rank, size):
     load_batch = partial(time.sleep, 0.05 * (rank == 1))
     names = follow("Find the rank that is usually slow", steps=7, load_batch=load_batch)
     assert names["slowest"].most_common(1)[0][0] == 1
+
+
+@on_ranks(3, fresh=True, hosts_store=False)
+def test_the_survivors_when_no_rank_dies(rank, size):
+    names = follow("Go on with the survivors", steps=5, count=lambda step: step)
+    assert (names["totals"], names["group"].size()) == ([0, 3, 6, 9, 12], 3)
+
+
+@on_ranks(3, fresh=True, hosts_store=False)
+def test_the_survivors_when_only_one_sees_a_death_in_the_last_barrier(rank, size):
+    real = Channel.barrier
+
+    def barrier(channel):
+        done = real(channel)
+        if channel.size == size:
+            done.wait()
+            post(f"past {rank}")
+            for other in range(size):
+                until(f"past {other}")
+            if rank == 2:
+                die()
+            if rank == 1:
+                eventually(lambda: channel.lost)
+                raise PeerLostError(ranks=[2])
+        return done
+
+    Channel.barrier = barrier
+    names = follow("Go on with the survivors", steps=5, count=lambda step: step)
+    dist.all_reduce(total := torch.ones(1), group=names["group"])
+    assert (names["totals"], names["channel"].members, total) == ([0, 3, 6, 9, 12], [0, 1], 2)
 
 
 SURVIVING = """
@@ -178,7 +231,7 @@ def test_the_survivors_under_their_launch_command(tmp_path):
     ]
     (tmp_path / "train.py").write_text(SURVIVING)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    script = command.replace("29500", str(free_port()))
+    script = command.replace("torchrun", "torchrun --standalone --local-addr 127.0.0.1")
     output = run("timeout", 150, "sh", "-c", script, cwd=tmp_path, PATH=path)
     assert sorted(file.name for file in tmp_path.glob("*.out")) == ["1.out", "3.out"], output
     (text,) = {file.read_text() for file in tmp_path.glob("*.out")}
