@@ -76,6 +76,7 @@ def fork() -> Child | None:
     # The child gives its own id, since the launcher could be killed just after the fork.
     guard.stdin.write(str(os.getpid()).encode())
     guard.stdin.close()
+    guard.poll()  # This finds that the guard is not this process's child, and spares a warning.
     return None
 
 

@@ -64,9 +64,8 @@ class Job:
             command += ["-m", "asyncobj", "--max-lost", max_lost, "program.py"]
             with open(self.folder / "output", "a") as log:
                 pipes = {"stdout": log, "stderr": log}
-                agent = subprocess.Popen(
-                    list(map(str, command)), cwd=self.folder, env=environment(), **pipes
-                )
+                env = environment(PYTHONWARNINGS="always::ResourceWarning")
+                agent = subprocess.Popen(list(map(str, command)), cwd=self.folder, env=env, **pipes)
             self.agents.append(agent)
 
     def statuses(self):
@@ -176,7 +175,7 @@ if rank == 1:
 until_reported(2)
 """
     job.start(program, 2, 1, "--max-restarts", 1)
-    assert job.statuses() == [0]
+    assert job.statuses() == [0] and "is still running" not in job.output()
     assert job.reports() == [
         goes_on("rank 0 exited with status 3", 1, 1),
         "rank 1 exited with status 3. That is lost rank number 2, above --max-lost 1.",
