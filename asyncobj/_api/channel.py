@@ -54,8 +54,9 @@ class Channel(ChannelBase):
     """Object operations on one process group, each of which returns a `Future`.
 
     Handles with the same group and name share one order of calls, in which every rank must make the
-    same collectives. Different names are independent. With no process group there is one rank,
-    which is how the examples here run.
+    same collectives. Different names are independent. With no process group there is one rank.
+    The examples here that need several use `asyncobj.testing.run_ranks`, which gives a function
+    each rank's channel and returns its results by rank.
 
     Wrong arguments raise from the call itself. Any other failure is the future's: `RemoteError`,
     `MismatchError`, `DeadlineError`, `PeerLostError`, or whatever pickle raised on this rank.
@@ -80,6 +81,9 @@ class Channel(ChannelBase):
         >>> channel = Channel(name="metrics", timeout=60)
         >>> channel.all_gather({"loss": 0.5}).wait()
         [{'loss': 0.5}]
+        >>> from asyncobj.testing import run_ranks
+        >>> run_ranks(lambda channel: channel.all_gather(channel.rank).wait(), size=2)
+        [[0, 1], [0, 1]]
     """
 
     def __init__(
@@ -119,8 +123,8 @@ class Channel(ChannelBase):
         """This process's rank within the group, or -1 if it is not a member.
 
         Example:
-            >>> Channel().rank
-            0
+            >>> run_ranks(lambda channel: channel.rank, size=3)
+            [0, 1, 2]
         """
         group = self._handle.resolve_group()
         if group is None:
@@ -132,8 +136,8 @@ class Channel(ChannelBase):
         """The number of ranks in the group, or -1 if this process is not a member.
 
         Example:
-            >>> Channel().size
-            1
+            >>> run_ranks(lambda channel: channel.size, size=3)
+            [3, 3, 3]
         """
         group = self._handle.resolve_group()
         if group is None:
@@ -145,8 +149,8 @@ class Channel(ChannelBase):
         """This channel's ranks by their numbers in the process group, rising. See `shrink`.
 
         Example:
-            >>> Channel().members
-            [0]
+            >>> run_ranks(lambda channel: channel.members, size=2)
+            [[0, 1], [0, 1]]
         """
         return list(sessions.members_of(self._handle.resolve_group()))
 
@@ -158,8 +162,12 @@ class Channel(ChannelBase):
         still be waiting. Only the default transport finds losses, from this rank's first call on.
 
         Example:
-            >>> Channel().lost
-            ()
+            >>> def outlive_rank_1(channel):
+            ...     if channel.rank == 0:
+            ...         error = channel.recv(1).exception()
+            ...         return type(error).__name__, channel.lost
+            >>> run_ranks(outlive_rank_1, size=2)
+            [('PeerLostError', (1,)), None]
         """
         return lost_ranks(self._handle)
 
@@ -177,8 +185,8 @@ class Channel(ChannelBase):
             TypeError, ValueError: `timeout` is wrong.
 
         Example:
-            >>> Channel().all_gather("mine").wait()
-            ['mine']
+            >>> run_ranks(lambda channel: channel.all_gather(f"from {channel.rank}").wait(), size=2)
+            [['from 0', 'from 1'], ['from 0', 'from 1']]
         """
         return self._collective(table.ALL_GATHER, obj, 0, timeout, results.LIST)
 
@@ -197,8 +205,8 @@ class Channel(ChannelBase):
             TypeError, ValueError: `root` is not a rank of the group.
 
         Example:
-            >>> Channel().gather("mine", root=0).wait()
-            ['mine']
+            >>> run_ranks(lambda channel: channel.gather(f"from {channel.rank}").wait(), size=2)
+            [['from 0', 'from 1'], None]
         """
         return self._collective(table.GATHER, obj, root, timeout, results.LIST)
 
@@ -223,12 +231,17 @@ class Channel(ChannelBase):
             TypeError, ValueError: `root` is not a rank of the group, or `into` has neither form.
 
         Example:
-            >>> Channel().broadcast({"lr": 0.1}, root=0).wait()
-            {'lr': 0.1}
+            >>> def share_settings(channel):
+            ...     return channel.broadcast({"lr": 0.1} if channel.rank == 0 else None).wait()
+            >>> run_ranks(share_settings, size=2)
+            [{'lr': 0.1}, {'lr': 0.1}]
             >>> import torch
-            >>> trained, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-            >>> state = Channel().broadcast(trained.state_dict(), into=model).wait()
-            >>> torch.equal(model.weight, trained.weight)
+            >>> def share_weights(channel):
+            ...     model = torch.nn.Linear(2, 2)
+            ...     state = model.state_dict() if channel.rank == 0 else None
+            ...     channel.broadcast(state, into=model).wait()
+            ...     return model.weight
+            >>> torch.equal(*run_ranks(share_weights, size=2))
             True
         """
         if into is None:
@@ -252,8 +265,10 @@ class Channel(ChannelBase):
             TypeError, ValueError: `root` is not a rank, or `objs` has not one entry for each.
 
         Example:
-            >>> Channel().scatter(["for rank 0"]).wait()
-            'for rank 0'
+            >>> def deal(channel):
+            ...     return channel.scatter(["a", "b", "c"] if channel.rank == 0 else None).wait()
+            >>> run_ranks(deal, size=3)
+            ['a', 'b', 'c']
         """
         return self._collective(table.SCATTER, objs, root, timeout, results.ONE)
 
@@ -271,8 +286,11 @@ class Channel(ChannelBase):
             TypeError, ValueError: `objs` has not one entry for each rank.
 
         Example:
-            >>> Channel().all_to_all(["for rank 0"]).wait()
-            ['for rank 0']
+            >>> def exchange(channel):
+            ...     mine = [f"{channel.rank} to {peer}" for peer in range(channel.size)]
+            ...     return channel.all_to_all(mine).wait()
+            >>> run_ranks(exchange, size=2)
+            [['0 to 0', '1 to 0'], ['0 to 1', '1 to 1']]
         """
         return self._collective(table.ALL_TO_ALL, objs, 0, timeout, results.LIST)
 
@@ -299,8 +317,8 @@ class Channel(ChannelBase):
             TypeError, ValueError: `op` or `root` is wrong.
 
         Example:
-            >>> Channel().reduce({"cat"}, set.union).wait()
-            {'cat'}
+            >>> run_ranks(lambda channel: channel.reduce({channel.rank}, set.union).wait(), size=3)
+            [{0, 1, 2}, None, None]
         """
         return self._reduction(table.REDUCE, obj, root, timeout, op)
 
@@ -322,8 +340,11 @@ class Channel(ChannelBase):
             TypeError, ValueError: `op` is neither.
 
         Example:
-            >>> Channel().all_reduce({"loss": 0.5, "hits": [3, 4]}, dist.ReduceOp.AVG).wait()
-            {'loss': 0.5, 'hits': [3.0, 4.0]}
+            >>> def average(channel):
+            ...     metrics = {"loss": channel.rank, "hits": [3, 4 * channel.rank]}
+            ...     return channel.all_reduce(metrics, dist.ReduceOp.AVG).wait()
+            >>> run_ranks(average, size=2)
+            [{'loss': 0.5, 'hits': [3.0, 2.0]}, {'loss': 0.5, 'hits': [3.0, 2.0]}]
         """
         return self._reduction(table.ALL_REDUCE, obj, 0, timeout, op)
 
@@ -344,9 +365,11 @@ class Channel(ChannelBase):
             TypeError, ValueError: `op` is neither.
 
         Example:
-            >>> count = 25
-            >>> Channel().scan(count).wait() - count  # Where this rank's samples begin.
-            0
+            >>> def first_sample(channel):
+            ...     count = [25, 10, 40][channel.rank]
+            ...     return channel.scan(count).wait() - count
+            >>> run_ranks(first_sample, size=3)
+            [0, 25, 35]
         """
         return self._reduction(table.SCAN, obj, 0, timeout, op)
 
@@ -363,7 +386,13 @@ class Channel(ChannelBase):
             TypeError, ValueError: `timeout` is wrong.
 
         Example:
-            >>> Channel().barrier().wait()
+            >>> arrived = []
+            >>> def meet(channel):
+            ...     arrived.append(channel.rank)
+            ...     channel.barrier().wait()
+            ...     return len(arrived)
+            >>> run_ranks(meet, size=3)
+            [3, 3, 3]
         """
         return self._collective(table.BARRIER, None, 0, timeout, results.NOTHING)
 
@@ -385,10 +414,12 @@ class Channel(ChannelBase):
             TypeError, ValueError: `peer` or `tag` is wrong.
 
         Example:
-            >>> channel = Channel()
-            >>> channel.send("hello", peer=0).wait()
-            >>> channel.recv(0).wait()
-            'hello'
+            >>> def greet(channel):
+            ...     if channel.rank == 0:
+            ...         return channel.send("hello", peer=1).wait()
+            ...     return channel.recv(0).wait()
+            >>> run_ranks(greet, size=2)
+            [None, 'hello']
         """
         turn = SendTurn(self, "send", actions.PeerAddress(peer, tag))
         try:
@@ -416,11 +447,13 @@ class Channel(ChannelBase):
             TypeError, ValueError: `peer` or `tag` is wrong.
 
         Example:
-            >>> channel = Channel()
-            >>> received = channel.recv(0, tag=7)
-            >>> channel.send("hello", 0, tag=7).wait()
-            >>> received.wait()
-            'hello'
+            >>> def swap(channel):
+            ...     other = 1 - channel.rank
+            ...     received = channel.recv(other, tag=7)
+            ...     channel.send(f"from {channel.rank}", other, tag=7).wait()
+            ...     return received.wait()
+            >>> run_ranks(swap, size=2)
+            ['from 1', 'from 0']
         """
         turn = ReceiveTurn(self, "recv")
         try:
@@ -448,10 +481,12 @@ class Channel(ChannelBase):
             TypeError, ValueError: `tag` is wrong, or the transport is `"group"`.
 
         Example:
-            >>> channel = Channel()
-            >>> channel.send("hello", 0).wait()
-            >>> channel.recv_any().wait()
-            (0, 'hello')
+            >>> def report(channel):
+            ...     if channel.rank == 0:
+            ...         return sorted(channel.recv_any().wait() for _ in range(2))
+            ...     channel.send("ready", 0).wait()
+            >>> run_ranks(report, size=3)
+            [[(1, 'ready'), (2, 'ready')], None, None]
         """
         turn = ReceiveTurn(self, "recv_any")
         try:
@@ -482,10 +517,12 @@ class Channel(ChannelBase):
             TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
 
         Example:
-            >>> with Channel().collector() as collector:
-            ...     collector.put("a prediction").wait()
-            >>> list(collector)
-            [(0, 'a prediction')]
+            >>> def predict(channel):
+            ...     with channel.collector() as collector:
+            ...         collector.put("a prediction").wait()
+            ...     return sorted(collector)
+            >>> run_ranks(predict, size=2)
+            [[(0, 'a prediction'), (1, 'a prediction')], []]
         """
         return services.collector(self, root, max_buffered, timeout)
 
@@ -503,9 +540,15 @@ class Channel(ChannelBase):
             TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
 
         Example:
-            >>> with Channel().latest() as weights:
-            ...     weights.publish("old"), weights.publish("new"), weights.get().wait()
-            (1, 2, (2, 'new'))
+            >>> def follow(channel):
+            ...     with channel.latest() as weights:
+            ...         if channel.rank == 0:
+            ...             weights.publish("old"), weights.publish("new")
+            ...         newest = weights.get(newer_than=1).wait()
+            ...         channel.barrier().wait()  # The root stays until every rank has read.
+            ...     return newest
+            >>> run_ranks(follow, size=2)
+            [(2, 'new'), (2, 'new')]
         """
         return services.latest(self, root, timeout)
 
@@ -649,9 +692,12 @@ class Channel(ChannelBase):
             TypeError, ValueError: `timeout` is wrong, or the transport is `"group"`.
 
         Example:
-            >>> survivors = Channel(name="training").shrink().wait()
-            >>> survivors.members, survivors.all_reduce(1).wait()
-            ([0], 1)
+            >>> def outlive_rank_1(channel):
+            ...     if channel.rank != 1:
+            ...         survivors = channel.shrink().wait()
+            ...         return survivors.members, survivors.all_reduce(1).wait()
+            >>> run_ranks(outlive_rank_1, size=3)
+            [([0, 2], 2), None, ([0, 2], 2)]
         """
         return services.shrink(self, timeout, _channel_with)
 

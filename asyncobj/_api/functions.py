@@ -48,10 +48,13 @@ def all_gather_object(
         AsyncObjError: another rank failed, is late, is lost or made a different call.
 
     Example:
-        >>> out = [None]
-        >>> future = all_gather_object(out, {"loss": 0.5}, async_op=True)
-        >>> future.wait()
-        [{'loss': 0.5}]
+        >>> from asyncobj.testing import run_ranks
+        >>> def gather(channel):
+        ...     out = [None, None]
+        ...     future = all_gather_object(out, f"from {channel.rank}", channel, async_op=True)
+        ...     return future.wait()
+        >>> run_ranks(gather, size=2)
+        [['from 0', 'from 1'], ['from 0', 'from 1']]
     """
     turn = Turn(group, "all_gather_object")
     try:
@@ -96,10 +99,12 @@ def gather_object(
         AsyncObjError: another rank failed, is late, is lost or made a different call.
 
     Example:
-        >>> out = [None]
-        >>> gather_object("mine", out, dst=0)
-        >>> out
-        ['mine']
+        >>> def gather(channel):
+        ...     out = [None, None] if channel.rank == 0 else None
+        ...     gather_object(f"from {channel.rank}", out, dst=0, group=channel)
+        ...     return out
+        >>> run_ranks(gather, size=2)
+        [['from 0', 'from 1'], None]
     """
     turn = Turn(group, "gather_object")
     try:
@@ -145,8 +150,12 @@ def broadcast_object_list(
         AsyncObjError: another rank failed, is late, is lost or made a different call.
 
     Example:
-        >>> settings = [{"lr": 0.1}, "run 7"]
-        >>> broadcast_object_list(settings, src=0)
+        >>> def broadcast(channel):
+        ...     settings = [{"lr": 0.1}, "run 7"] if channel.rank == 0 else [None, None]
+        ...     broadcast_object_list(settings, src=0, group=channel)
+        ...     return settings
+        >>> run_ranks(broadcast, size=2)
+        [[{'lr': 0.1}, 'run 7'], [{'lr': 0.1}, 'run 7']]
     """
     turn = Turn(group, "broadcast_object_list")
     try:
@@ -199,10 +208,12 @@ def scatter_object_list(
         AsyncObjError: another rank failed, is late, is lost or made a different call.
 
     Example:
-        >>> out = [None]
-        >>> scatter_object_list(out, ["for rank 0"], src=0)
-        >>> out
-        ['for rank 0']
+        >>> def scatter(channel):
+        ...     out, objects = [None], ["a", "b"] if channel.rank == 0 else None
+        ...     scatter_object_list(out, objects, src=0, group=channel)
+        ...     return out
+        >>> run_ranks(scatter, size=2)
+        [['a'], ['b']]
     """
     turn = Turn(group, "scatter_object_list")
     try:
@@ -256,9 +267,14 @@ def send_object_list(
         AsyncObjError: the destination is late or lost.
 
     Example:
-        >>> send_object_list(["hello"], dst=0)
-        >>> recv_object_list([None], src=0)
-        0
+        >>> def greet(channel):
+        ...     if channel.rank == 0:
+        ...         return send_object_list(["hello"], dst=1, group=channel)
+        ...     out = [None]
+        ...     recv_object_list(out, src=0, group=channel)
+        ...     return out
+        >>> run_ranks(greet, size=2)
+        [None, ['hello']]
     """
     turn = SendTurn(group, "send_object_list", actions.TorchAddress(dst, group_dst))
     try:
@@ -305,10 +321,14 @@ def recv_object_list(
         AsyncObjError: the source failed, is late or is lost.
 
     Example:
-        >>> send_object_list(["hello"], dst=0)
-        >>> out = [None]
-        >>> recv_object_list(out), out
-        (0, ['hello'])
+        >>> def greet(channel):
+        ...     if channel.rank == 1:
+        ...         return send_object_list(["hello"], dst=0, group=channel)
+        ...     out = [None]
+        ...     sender = recv_object_list(out, group=channel)
+        ...     return sender, out
+        >>> run_ranks(greet, size=2)
+        [(1, ['hello']), None]
     """
     turn = ReceiveTurn(group, "recv_object_list")
     try:

@@ -44,8 +44,12 @@ def all_gather_single(
         TypeError, ValueError: a tensor has the wrong kind, shape, dtype or device.
 
     Example:
-        >>> all_gather_single(torch.empty(1, 2), torch.ones(2), async_op=True).wait()
-        tensor([[1., 1.]])
+        >>> from asyncobj.testing import run_ranks
+        >>> def gather(channel):
+        ...     out, mine = torch.empty(4), torch.full((2,), float(channel.rank))
+        ...     return all_gather_single(out, mine, channel, async_op=True).wait()
+        >>> run_ranks(gather, size=2)
+        [tensor([0., 0., 1., 1.]), tensor([0., 0., 1., 1.])]
     """
     members = _members(group, "all_gather_single")
     if checks.is_non_member(members):
@@ -84,10 +88,12 @@ def all_gather_coalesced(
         TypeError, ValueError: a list or a tensor has the wrong length, shape, dtype or device.
 
     Example:
-        >>> mine = [torch.ones(2), torch.tensor(7)]
-        >>> outputs = [[torch.empty_like(tensor) for tensor in mine]]
-        >>> all_gather_coalesced(outputs, mine, async_op=True).wait()
-        [[tensor([1., 1.]), tensor(7)]]
+        >>> def gather(channel):
+        ...     mine = [torch.ones(2), torch.tensor(channel.rank)]
+        ...     outputs = [[torch.empty_like(tensor) for tensor in mine] for _ in range(2)]
+        ...     return all_gather_coalesced(outputs, mine, channel, async_op=True).wait()
+        >>> run_ranks(gather, size=2)[0]
+        [[tensor([1., 1.]), tensor(0)], [tensor([1., 1.]), tensor(1)]]
     """
     members = _members(group, "all_gather_coalesced")
     if checks.is_non_member(members):
