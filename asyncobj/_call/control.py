@@ -1,8 +1,10 @@
 """What the default transport offers to services beside calls, all of it on the I/O thread."""
 
+import asyncio
 import enum
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+import math
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
@@ -30,7 +32,13 @@ class Control(Protocol):
     explain: Explain  # This finds more text for a deadline's error or a warning.
 
     def run(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
-        """Open the transport and run an event. Any thread may call this."""
+        """Try to open the transport, and run an event. Any thread may call this."""
+
+    async def wait_until_open(self, timeout: float = math.inf) -> bool:
+        """Return whether the transport has opened, as it cannot while descriptors are short."""
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Start a task. Closing the transport cancels it, and waits for it to end."""
 
     def notify(self, peer: int, topic: int, data: bytes) -> None:
         """Send a notice, which needs no receive and is not answered unless its listener does so."""

@@ -1,16 +1,23 @@
-"""The host transport's `Control`: notices, what is known of peers, and the group's store."""
+"""The host transport's `Control`: notices, what is known of peers, and the group's store.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+Who may touch what: any thread may call `run`. The rest is for the I/O thread.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch.distributed as dist
 
 from asyncobj._call.control import Explain, Reach
+from asyncobj._host.connect import listener
 from asyncobj._host.connect.connector import Connector
 from asyncobj._protocol.agreement import Loss
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.engine import Engine
-from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.io_thread import RETRY_AFTER, IoThread
 from asyncobj._runtime.process import shared
 
 
@@ -36,16 +43,49 @@ class HostControl:
         self.run = owner.when_open
         self._owner = owner
         self._connector = connector
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
+
+    async def wait_until_open(self, timeout: float = math.inf) -> bool:
+        give_up_at = time.monotonic() + timeout
+        while not self._owner.is_usable():
+            if time.monotonic() >= give_up_at:
+                return False
+            await asyncio.sleep(RETRY_AFTER)
+        return True
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = shared(IoThread).spawn(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._is_closed:
+            task.cancel()
+        return task
+
+    def close(self) -> None:
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+        for close in self.closers.copy().values():
+            close()
+
+    async def wait_until_closed(self) -> None:
+        """The loop may stop once the transport has closed, and would strand a task in mid-exit."""
+        await listener.cancel(list(self._tasks))
 
     def notify(self, peer: int, topic: int, data: bytes) -> None:
         if self._owner.is_usable():
             self._owner.engine.notify(peer, topic, data)
-            self._owner.apply_soon()
+            # A task's step is no event of the I/O thread's, so nothing follows it by itself. To
+            # apply the effects here instead would reorder them when a listener is the caller.
+            shared(IoThread).post(self._owner.apply_soon)
 
     def reach(self, peer: int) -> Reach:
         if peer in self.lost():
             return Reach.LOST
-        if not self._connector or peer == self.rank or peer in self._owner.engine.losses.linked:
+        if not self._connector or peer == self.rank:
+            return Reach.LINKED
+        if self._owner.is_usable() and peer in self._owner.engine.losses.linked:
             return Reach.LINKED
         return Reach.NOT_OPENED if peer in self._connector.absent else Reach.NOT_LINKED
 

@@ -144,10 +144,10 @@ class HostTransport(Transport):
     def when_open(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
         def run() -> None:
             self._do_work()
-            if self.is_usable():
-                event()
-            else:
+            if self._is_closing:
                 if_closed()
+            else:  # If it could not open for want of descriptors, it goes on trying.
+                event()
 
         self._io.users.add(self)
         self._io.post(run)
@@ -428,14 +428,14 @@ class HostTransport(Transport):
             self._closed.set()
         self._is_closing = True
         self.logs.stop_writing()
-        for close in self.control.closers.copy().values():
-            close()
+        self.control.close()
 
     async def _close(self, exits: bool) -> None:
         began = time.monotonic()
         if self._timer:
             self._timer.cancel()
         await listener.cancel([self._reading_turns] if self._reading_turns else [])
+        await self.control.wait_until_closed()
         if self._connector:
             await self._connector.close()
         for peer in list(self._peers.values()):
