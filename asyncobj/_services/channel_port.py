@@ -8,6 +8,7 @@ import math
 from typing import cast
 
 from asyncobj._call import results
+from asyncobj._call.call import Call
 from asyncobj._call.promise import Outcome
 from asyncobj._call.receive import ReceiveCall
 from asyncobj._errors import RemoteError
@@ -35,9 +36,8 @@ class ChannelPort:
 
     async def receive(self, peer: int, tag: int) -> Arrived:
         call = self._channel.call(self._name, Receive(peer, tag), results.ENCODED, math.inf)
-        assert isinstance(call, ReceiveCall)
         call.ignore()  # The service gets the error.
-        outcome = await _complete(call)
+        outcome = await complete(self._channel, call)
         if not outcome.failed:
             return cast(Encoded, outcome.value)
         error = cast(Exception, outcome.failed.take())
@@ -48,8 +48,11 @@ class ChannelPort:
         return error
 
 
-async def _complete(call: ReceiveCall) -> Outcome:
+async def complete(channel: Subchannel, call: Call) -> Outcome:
     """Post a receive that the program does not see among its pending calls, and wait for it."""
+    assert isinstance(call, ReceiveCall)
+    # Until then a receive fails at once, and the service would take its peer for lost.
+    await channel.control.wait_until_open()
     call.is_listed = False
     call.commit({})
     try:

@@ -18,8 +18,7 @@ from asyncobj._call.control import Control
 from asyncobj._call.promise import Promise, call_on
 from asyncobj._errors import AsyncObjError, ClosedError
 from asyncobj._runtime.failures import clone, detach
-from asyncobj._runtime.io_thread import IoThread, is_io_thread
-from asyncobj._runtime.process import shared
+from asyncobj._runtime.io_thread import is_io_thread
 
 T = TypeVar("T")
 
@@ -43,13 +42,9 @@ def start(control: Control, name: str, main: Callable[[], Coroutine[Any, Any, ob
         except Exception as error:
             promise.fail(detach(error))
 
-    def close(task: "asyncio.Task[None]") -> None:
-        task.cancel()
-        fail_as_closed()
-
     def begin() -> None:
-        task = shared(IoThread).spawn(run())
-        control.closers[task] = partial(close, task)
+        task = control.spawn(run())
+        control.closers[task] = fail_as_closed
         task.add_done_callback(control.closers.pop)
 
     control.run(begin, fail_as_closed)
