@@ -121,13 +121,20 @@ async def run_first(*coroutines: Coroutine[Any, Any, T]) -> T:
 async def _run_together(coroutines: Sequence[Coroutine[Any, Any, T]], until: str) -> list[T]:
     """No task outlives this call, even if that is cancelled."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    # This has no `finally`, since a coroutine may not await while it is being garbage collected.
     try:
         await asyncio.wait(tasks, return_when=until)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    except asyncio.CancelledError:
+        await _cancel(tasks)
+        raise
+    await _cancel(tasks)
     return [task.result() for task in tasks if not task.cancelled()]
+
+
+async def _cancel(tasks: Sequence["asyncio.Task[T]"]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _finish(future: "asyncio.Future[None]") -> None:
