@@ -48,10 +48,11 @@ class Control(Protocol):
     def lost(self) -> Mapping[int, Loss]:
         """Return the losses so far, as a copy. Any thread may call this."""
 
-    def append(
-        self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
-    ) -> None:
-        """Add to a journal that all ranks see in one order. `done` gets it, or else a reason."""
+    async def append(self, name: str, lines: Sequence[str]) -> list[str]:
+        """Add to a journal that all ranks see in one order, and return all of it.
+
+        Raise OSError if the group's store has failed.
+        """
 
     def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         """Return a group of these ranks that has no backend. Each of them makes the same."""

@@ -93,18 +93,10 @@ class HostControl:
         # Copying a dict is one step, whereas iterating fails if the I/O thread adds a loss.
         return self._owner.engine.losses.known.copy() if self._owner.is_usable() else {}
 
-    def append(
-        self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
-    ) -> None:
-        if not (connector := self._connector):
-            return done(list(lines))
-        io, directory = shared(IoThread), connector.directory
-
-        async def append() -> None:
-            journal = await directory.append(name, connector.endpoint.nonce, lines)
-            io.run(done, str(directory.error) if journal is None else journal)
-
-        io.spawn(append())
+    async def append(self, name: str, lines: Sequence[str]) -> list[str]:
+        if not self._connector:
+            return list(lines)
+        return await self._connector.directory.append(name, self._connector.endpoint.nonce, lines)
 
     def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         if self._connector:

@@ -6,31 +6,20 @@ from the shortest beginning of the journal that decides them, which is the same 
 
 Each caller tells the ranks after it, up to the next caller, that the channel has ended. That
 reaches every rank whoever dies, and the links that it makes show those deaths.
+
+Who may touch what: all of this is for the thread that runs the loop.
 """
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import NamedTuple, Protocol
+import asyncio
+from collections.abc import Container, Iterable
+from typing import NamedTuple
 
+from asyncobj._call.control import Control
 from asyncobj._errors import AsyncObjError, DeadlineError, PeerLostError, name_ranks
-from asyncobj._services.mail import Event, Timer
+from asyncobj._services import tasks
 
 _FIRST_PAUSE, _MAX_PAUSE = 0.005, 0.2
 _STORE_TIME = 2.0  # How long the store gets beyond the timeout.
-
-
-class Port(Protocol):
-    rank: int
-    size: int
-
-    def lost(self) -> Iterable[int]: ...
-
-    def append(
-        self, name: str, lines: Sequence[str], done: Callable[[list[str] | str], None]
-    ) -> None: ...
-
-    def now(self) -> float: ...
-
-    def call_later(self, seconds: float, event: Event) -> Timer: ...
 
 
 class Tally(NamedTuple):
@@ -54,87 +43,87 @@ def tally(journal: Iterable[str], size: int) -> Tally:
     return Tally(called, lost, False)
 
 
-class Shrinking:
-    """One call of `shrink`. It gives `done` the members, or an error."""
+class Notifier:
+    """Tells other ranks that the channel has ended, each of them once."""
 
-    def __init__(
-        self,
-        port: Port,
-        name: str,
-        timeout: float,
-        tell: Callable[[int], None],
-        done: Callable[[list[int] | Exception], None],
-    ) -> None:
-        """`tell` lets another rank know that the channel has ended."""
-        self._port = port
-        self._name = name
-        self._timeout = timeout
-        self._tell = tell
-        self._done: Callable[[list[int] | Exception], None] | None = done
-        self._give_up_at = port.now() + timeout
-        self._pause = _FIRST_PAUSE
-        self._told: set[int] = set()
-        self._tally = Tally(set(), set(), False)
-        self._has_timed_out = False
-        self._timer = port.call_later(min(timeout, 1e9) + _STORE_TIME, self._on_silent_store)
-        self._write()
+    def __init__(self, control: Control, topic: int, notice: bytes) -> None:
+        self.told: set[int] = set()
+        self._control = control
+        self._topic = topic
+        self._notice = notice
 
-    def finish(self, outcome: list[int] | Exception) -> None:
-        if done := self._done:
-            self._done = None
-            self._timer.cancel()
-            done(outcome)
-
-    def _write(self) -> None:
-        port, (called, lost, _) = self._port, self._tally
-        news = sorted(set(port.lost()) - lost - {port.rank})
-        # The others are told, and get their time to call, before this rank may time out.
-        self._has_timed_out = bool(called) and port.now() >= self._give_up_at
-        word = "timeout" if self._has_timed_out else "call"
-        has_line = news or self._has_timed_out or port.rank not in called
-        lines = [" ".join(map(str, [port.rank, word, *news]))] if has_line else []
-        if self._done:
-            port.append(self._name, lines, self._on_journal)
-
-    def _on_journal(self, journal: list[str] | str) -> None:
-        port = self._port
-        if isinstance(journal, str):
-            self._tell_next(())
-            text = f"shrink needs the group's store, which has failed: {journal}"
-            return self.finish(AsyncObjError(f"{text}. Host the store outside the ranks."))
-        self._tally = called, lost, is_decided = tally(journal, port.size)
-        self._tell_next(called)
-        if port.rank in lost or (is_decided and port.rank not in called):
-            why = (
-                "another rank had lost its connection to it" if port.rank in lost else "it was late"
-            )
-            text = (
-                f"shrink has left rank {port.rank} out, because {why}. The others go on without it."
-            )
-            self.finish(PeerLostError(text, ranks=[port.rank]))
-        elif is_decided:
-            self.finish(sorted(called))
-        elif self._has_timed_out:
-            late = set(range(port.size)) - called - lost
-            text = (
-                f"shrink timed out after {self._timeout:g} s waiting for {name_ranks(late)}. Fewer "
-                "than half of the ranks that are not lost have called it. You may call it again."
-            )
-            self.finish(DeadlineError(text, ranks=late))
-        else:
-            self._pause = min(1.3 * self._pause, _MAX_PAUSE)
-            port.call_later(max(0, min(self._pause, self._give_up_at - port.now())), self._write)
-
-    def _tell_next(self, called: Container[int]) -> None:
-        port, lost = self._port, self._tally.lost
-        for step in range(1, port.size):
-            if (peer := (port.rank + step) % port.size) not in self._told:
-                self._told.add(peer)
-                self._tell(peer)
-            if peer in called and peer not in lost:
+    def tell_up_to(self, callers: Container[int]) -> None:
+        """Tell the ranks after this one, as far as the first of `callers`, which tells the next."""
+        rank, size = self._control.rank, self._control.size
+        for step in range(1, size):
+            peer = (rank + step) % size
+            if peer not in self.told:
+                self.told.add(peer)
+                self._control.notify(peer, self._topic, self._notice)
+            if peer in callers:
                 break
 
-    def _on_silent_store(self) -> None:
-        self._tell_next(())
-        text = f"shrink timed out after {self._timeout:g} s, since the group's store did not answer"
-        self.finish(DeadlineError(text))
+
+async def agree(control: Control, journal: str, timeout: float, notifier: Notifier) -> list[int]:
+    """Make one call of `shrink`, and return the members."""
+
+    async def give_up_on_store() -> list[int]:
+        await asyncio.sleep(timeout + _STORE_TIME)
+        notifier.tell_up_to(())
+        raise DeadlineError(
+            f"shrink timed out after {timeout:g} s, since the group's store did not answer"
+        )
+
+    return await tasks.run_first(_follow(control, journal, timeout, notifier), give_up_on_store())
+
+
+async def _follow(control: Control, journal: str, timeout: float, notifier: Notifier) -> list[int]:
+    """Add to the journal and read it, again and again, until it decides or the time is up."""
+    rank, size = control.rank, control.size
+    give_up_at = tasks.now() + timeout
+    pause = _FIRST_PAUSE
+    called, lost, is_decided = tally([], size)
+    while True:
+        # The others are told, and get their time to call, before this rank may time out.
+        has_timed_out = bool(called) and tasks.now() >= give_up_at
+        newly_lost = sorted(control.lost().keys() - lost - {rank})
+        lines = []
+        if has_timed_out:
+            lines.append(_line(rank, "timeout", newly_lost))
+        elif newly_lost or rank not in called:
+            lines.append(_line(rank, "call", newly_lost))
+
+        try:
+            called, lost, is_decided = tally(await control.append(journal, lines), size)
+        except OSError as error:
+            notifier.tell_up_to(())
+            raise AsyncObjError(
+                f"shrink needs the group's store, which has failed: {error}. Host the store "
+                "outside the ranks."
+            ) from None
+        notifier.tell_up_to(called)
+
+        if rank in lost:
+            raise _left_out(rank, "another rank had lost its connection to it")
+        if is_decided and rank not in called:
+            raise _left_out(rank, "it was late")
+        if is_decided:
+            return sorted(called)
+        if has_timed_out:
+            late = set(range(size)) - called - lost
+            raise DeadlineError(
+                f"shrink timed out after {timeout:g} s waiting for {name_ranks(late)}. Fewer than "
+                "half of the ranks that are not lost have called it. You may call it again.",
+                ranks=late,
+            )
+        pause = min(1.3 * pause, _MAX_PAUSE)
+        await asyncio.sleep(min(pause, give_up_at - tasks.now()))
+
+
+def _line(writer: int, word: str, lost: list[int]) -> str:
+    return " ".join(map(str, [writer, word, *lost]))
+
+
+def _left_out(rank: int, why: str) -> PeerLostError:
+    text = f"shrink has left rank {rank} out, because {why}. The others go on without it."
+    return PeerLostError(text, ranks=[rank])

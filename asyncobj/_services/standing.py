@@ -1,5 +1,6 @@
 """The services that a session has from its start, since ranks that make no call must answer."""
 
+import asyncio
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -14,9 +15,8 @@ from asyncobj._errors import ClosedError, DeadlineError, name_ranks, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import digest
 from asyncobj._runtime import threads
-from asyncobj._services import stacks
+from asyncobj._services import shrinking, stacks, tasks
 from asyncobj._services.port import Clock
-from asyncobj._services.shrinking import Shrinking
 
 _REVOKE_TOPIC = 2
 _MAX_LISTED = 20
@@ -28,7 +28,6 @@ class _Port(Clock):
     def __init__(self, control: Control) -> None:
         self.rank, self.size = control.rank, control.size
         self.notify, self.reach = control.notify, control.reach
-        self.lost, self.append = control.lost, control.append
 
 
 class Standing:
@@ -49,28 +48,32 @@ class Standing:
 
     def shrink(self, name: str, timeout: float, adopt: Adopt) -> Promise:
         """The promise gets what `adopt` makes of the survivors' group and their ranks here."""
-        promise, control, journal = Promise("shrink"), self._control, f"shrink/{digest(name)}"
+        # The task begins later, and this thread's next call on the channel must fail already.
+        self._session.revoked.setdefault(name, _revocation(self._control.rank, []))
+        return tasks.start(self._control, "shrink", partial(self._shrink, name, timeout, adopt))
 
-        def conclude(members: list[int] | Exception) -> None:
-            if isinstance(members, DeadlineError):
-                lateness = Lateness(set(members.ranks), timeout)
-                control.explain(lateness, lambda text: promise.fail(with_more(members, text)))
-            elif isinstance(members, Exception):
-                promise.fail(members)
-            else:
-                if name not in self._groups:
-                    self._groups[name] = control.subgroup(journal, members)
-                promise.succeed(adopt(self._groups[name], members))
+    async def _shrink(self, name: str, timeout: float, adopt: Adopt) -> object:
+        control, journal = self._control, f"shrink/{digest(name)}"
+        notice = json.dumps([name, sorted(control.lost())]).encode()
+        self._on_revoke(control.rank, notice)
+        await self._require_open("shrink", timeout)
+        notifier = shrinking.Notifier(control, _REVOKE_TOPIC, notice)
+        try:
+            members = await shrinking.agree(control, journal, timeout, notifier)
+        except DeadlineError as error:
+            places = asyncio.get_running_loop().create_future()
+            control.explain(Lateness(set(error.ranks), timeout), places.set_result)
+            raise with_more(error, await asyncio.shield(places)) from None
+        if name not in self._groups:
+            self._groups[name] = control.subgroup(journal, members)
+        return adopt(self._groups[name], members)
 
-        def begin() -> None:
-            notice = json.dumps([name, sorted(control.lost())]).encode()
-            self._on_revoke(control.rank, notice)
-            tell = partial(control.notify, topic=_REVOKE_TOPIC, data=notice)
-            Shrinking(self._port, journal, timeout, tell, conclude)
-
-        self._session.revoked.setdefault(name, _revocation(control.rank, []))
-        self._start("shrink", promise, begin)
-        return promise
+    async def _require_open(self, name: str, timeout: float) -> None:
+        if not await self._control.wait_until_open(timeout):
+            raise DeadlineError(
+                f"{name} timed out after {timeout:g} s, since this process had no free file "
+                "descriptor with which to connect. You may call it again."
+            )
 
     def _start(self, name: str, promise: Promise, event: Callable[[], None]) -> None:
         closers = self._control.closers

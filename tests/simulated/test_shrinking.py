@@ -1,13 +1,16 @@
 """Random shrinks, with deaths at any point, ranks that sleep, and ranks that wait in a pipeline."""
 
-from functools import partial
+import asyncio
 
-from asyncobj import DeadlineError, PeerLostError
+import pytest
+
+from asyncobj import AsyncObjError, DeadlineError, PeerLostError
 from asyncobj._protocol import operations
 from asyncobj._protocol.requests import Collective, Receive
-from asyncobj._services.shrinking import Shrinking
+from asyncobj._services import shrinking
 from tests.simulated.seeds import for_each_seed, random_simulation
-from tests.support.simulator import Call, Port
+from tests.support.simulated_services import Control
+from tests.support.simulator import Call, Simulation
 
 TIMEOUT = 5
 
@@ -16,7 +19,7 @@ class Survivor:
     """It waits for its neighbour, and shrinks when that fails or the channel is revoked."""
 
     def __init__(self, rank, wakes_at):
-        self.rank, self.port, self.wakes_at = rank, Port(rank), wakes_at
+        self.rank, self.control, self.wakes_at = rank, Control(rank), wakes_at
         self.outcome, self.has_called, self.is_told = None, False, False
         rank.on_notice = self._on_notice
 
@@ -28,21 +31,25 @@ class Survivor:
     def shrink(self):
         if not self.has_called:
             self.has_called = True
-            self.port.call_later(max(self.wakes_at - self.port.now(), 0), self._call)
+            self.control.spawn(self._call())
 
     def _on_notice(self, *_):
         self.is_told = True
         self.shrink()
 
-    def _call(self):
-        tell = partial(self.port.notify, topic=2, data=b"")
-        Shrinking(self.port, "shrink", TIMEOUT, tell, self._on_outcome)
+    async def _call(self):
+        await asyncio.sleep(self.wakes_at - self.rank.sim.now)
+        while not self.outcome:
+            try:
+                self.outcome = await shrink(self.control)
+            except DeadlineError:
+                pass
+            except PeerLostError as error:
+                self.outcome = error
 
-    def _on_outcome(self, outcome):
-        if isinstance(outcome, DeadlineError):
-            self._call()
-        else:
-            self.outcome = outcome
+
+async def shrink(control):
+    return await shrinking.agree(control, "shrink", TIMEOUT, shrinking.Notifier(control, 2, b""))
 
 
 def shrink_once(seed, size):
@@ -81,3 +88,25 @@ def test_all_who_go_on_have_the_same_members():
             size = size and shrink_once(3 * seed + step, size)
 
     for_each_seed(shrink_repeatedly)
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_without_a_store_the_caller_tells_every_rank_itself(is_silent):
+    sim, told = Simulation([0, 0, 1, 1]), []
+    controls = [Control(rank) for rank in sim.ranks]
+    for control in controls:
+        control.listen(lambda *_, rank=control.rank: told.append(rank))
+
+    async def append(name, lines):
+        await asyncio.sleep(1000 * is_silent)
+        raise OSError("it is gone")
+
+    async def call():
+        with pytest.raises(AsyncObjError, match="did not answer" if is_silent else "it is gone"):
+            await shrink(controls[1])
+        return sim.now
+
+    controls[1].append = append
+    calling = controls[1].spawn(call())
+    sim.run()
+    assert sorted(told) == [0, 2, 3] and calling.result() == (TIMEOUT + 2) * is_silent

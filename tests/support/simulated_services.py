@@ -12,6 +12,7 @@ import asyncio
 import math
 
 from asyncobj import RemoteError
+from asyncobj._call.control import Reach
 from asyncobj._protocol.agreement import lost_error
 from asyncobj._protocol.requests import Receive, Send
 from tests.support.simulator import Call
@@ -81,6 +82,40 @@ class Loop(asyncio.AbstractEventLoop):
                 handle._run()
             finally:
                 asyncio._set_running_loop(None)
+
+
+class Control:
+    """One simulated rank's notices, what it knows of its peers, and the store."""
+
+    def __init__(self, owner):
+        self.owner, self.rank, self.size = owner, owner.rank, owner.size
+        self.loop = Loop(owner)
+        self.spawn = self.loop.start
+
+    def listen(self, listener):
+        """Call `listener` on the loop with the sender and the data of each notice."""
+        self.owner.on_notice = lambda *notice: self.loop.call_soon(listener, *notice)
+        self.owner.listen()
+
+    def notify(self, peer, topic, data):
+        self.owner.handle(self.owner.engine.notify, peer, topic, data)
+
+    def lost(self):
+        return self.owner.engine.losses.known
+
+    def reach(self, peer):
+        if peer in self.lost():
+            return Reach.LOST
+        return Reach.LINKED if peer in self.owner.linked else Reach.NOT_OPENED
+
+    async def append(self, name, lines):
+        """A rank that dies may or may not have reached the store."""
+        sim = self.owner.sim
+        await asyncio.sleep(sim.delay())
+        sim.journals[name].extend(lines)
+        journal = sim.journals[name].copy()
+        await asyncio.sleep(sim.delay())
+        return journal
 
 
 class Port:

@@ -57,9 +57,12 @@ class Directory:
         """Return the endpoints that exist. There are none if the store has failed."""
         return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
 
-    async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str] | None:
-        """Add lines to a journal in one step, and return all of its lines, or None on failure."""
-        return await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
+    async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str]:
+        """Add lines to a journal in one step, and return all of its lines, or raise OSError."""
+        journal = await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
+        if journal is None:
+            raise OSError(self.error)
+        return journal
 
     def close(self, store_lives_on: bool) -> None:
         # Old turns would make this rank look punctual to the next users of these keys, if another
