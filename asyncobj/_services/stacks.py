@@ -2,17 +2,19 @@
 
 When every rank times out at once, each asks a relay among the ranks that made the call. The relays
 form a tree and share an answer among all who wait for it, so a late rank is asked only by the top.
+
+Who may touch what: any thread may construct `Stacks`. The rest is for the one that runs the loop.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from asyncobj._call.control import Reach
+from asyncobj._call.control import Control, Reach
 from asyncobj._errors import name_ranks
 from asyncobj._protocol.effects import Lateness
-from asyncobj._services.mail import Event, Timer
+from asyncobj._services import tasks
 
 TOPIC = 1
 ANSWER_TIME = 0.3  # How long a late rank gets. With the relays' time this stays under 0.5 s.
@@ -35,135 +37,115 @@ _SILENCES = {
 }
 
 
-class Port(Protocol):
-    rank: int
+class _Sighting(NamedTuple):
+    place: Place
+    when: float
 
-    def notify(self, peer: int, topic: int, data: bytes) -> None: ...
 
-    def reach(self, peer: int) -> Reach: ...
+class _Inquiry:
+    """One call of `collect`."""
 
-    def now(self) -> float: ...
+    def __init__(self, ranks: Iterable[int]) -> None:
+        self.texts: dict[int, str | None] = dict.fromkeys(ranks)
+        self.unheard = set(self.texts)
+        self.changed = tasks.Condition()
 
-    def call_later(self, seconds: float, event: Event) -> Timer: ...
+    def on_answer(self, rank: int, text: str) -> None:
+        self.texts[rank] = text
+        self.unheard.discard(rank)
+        self.changed.notify()
 
 
 class Stacks:
-    def __init__(self, port: Port, brief: Callable[[], str], full: Callable[[], str]) -> None:
+    def __init__(self, control: Control, brief: Callable[[], str], full: Callable[[], str]) -> None:
         """`brief` and `full` describe this rank."""
-        self._port = port
-        self._brief, self._full = brief, full
-        self._places: dict[int, tuple[float, Place]] = {}  # With when each was learnt.
-        # The ranks whose place is on its way, and by which ask.
-        self._asked: dict[int, object] = {}
-        self._waiters: dict[Event, set[int]] = {}  # With the ranks that each still lacks.
-        self._requests: dict[int, Callable[[int, str], None]] = {}
-        self._request_count = 0
+        self._control = control
+        self._brief = brief
+        self._full = full
+        self._sightings: dict[int, _Sighting] = {}  # The last of each rank.
+        self._sighted = tasks.Condition()
+        self._asked: set[int] = set()  # The ranks whose place is on its way.
+        self._inquiries: dict[int, _Inquiry] = {}  # By number.
+        self._numbers = itertools.count()
 
-    def collect(
-        self, ranks: Iterable[int], timeout: float, done: Callable[[dict[int, str | None]], object]
-    ) -> None:
+    async def collect(self, ranks: Iterable[int], timeout: float) -> dict[int, str | None]:
         """Ask each rank itself for all of its stacks."""
-        port, number, give_up_at = self._port, self._request_count, self._port.now() + timeout
-        texts: dict[int, str | None] = dict.fromkeys(ranks)
-        unheard = set(texts)
-        self._request_count += 1
-
-        def finish() -> None:
-            if self._requests.pop(number, None):
-                done(texts)
-
-        def on_answer(rank: int, text: str) -> None:
-            texts[rank] = text
-            unheard.discard(rank)
-            if not unheard:
-                finish()
-
-        def check() -> None:
-            unheard.difference_update([rank for rank in unheard if port.reach(rank) is Reach.LOST])
-            if unheard and (left := give_up_at - port.now()) > 0:
-                port.call_later(min(left, _CHECK_EVERY), check)
-            else:
-                finish()
-
-        self._requests[number] = on_answer
-        for rank in texts:
+        give_up_at = tasks.now() + timeout
+        number = next(self._numbers)
+        inquiry = self._inquiries[number] = _Inquiry(ranks)
+        for rank in inquiry.texts:
             self._say(rank, "stacks?", number)
-        check()
+        # Nothing announces a loss here, so this looks for those at intervals.
+        while inquiry.unheard - self._control.lost().keys() and tasks.now() < give_up_at:
+            pause = min(_CHECK_EVERY, give_up_at - tasks.now())
+            await inquiry.changed.until(lambda: not inquiry.unheard, pause)
+        del self._inquiries[number]
+        return inquiry.texts
 
-    def explain(self, lateness: Lateness, done: Callable[[str], object]) -> None:
-        """Give `done` some lines on where the late ranks are."""
+    async def explain(self, lateness: Lateness) -> str:
+        """Return some lines on where the late ranks are."""
+        if not is_worth_asking(lateness):
+            return ""
         ranks = sorted(lateness.ranks)[:_MAX_ASKED]
-        if lateness.timeout < MIN_TIMEOUT or not ranks:
-            done("")
-            return
-        relays = _relays(self._port.rank, lateness.punctual)
+        relays = _relays(self._control.rank, lateness.punctual)
         wait = ANSWER_TIME if relays else min(ANSWER_TIME, lateness.timeout)
-        self._locate(ranks, relays, wait, lambda places: done(_describe(ranks, places)))
+        return _describe(ranks, await self._locate(ranks, relays, wait))
 
     def on_notice(self, peer: int, data: bytes) -> None:
         match json.loads(data):
             case ["stacks?", number]:
                 self._say(peer, "stacks", number, self._full())
-            case ["stacks", number, text] if number in self._requests:
-                self._requests[number](peer, text)
+            case ["stacks", number, text] if number in self._inquiries:
+                self._inquiries[number].on_answer(peer, text)
             case ["place?"]:
-                self._say(peer, "places", [[self._port.rank, self._brief()]])
+                self._say(peer, "places", [[self._control.rank, self._brief()]])
             case ["places?", ranks, relays]:
-                self._locate(ranks, relays, ANSWER_TIME, partial(self._relay, peer))
+                self._control.spawn(self._relay(peer, ranks, relays))
             case ["places", places]:
                 self._learn(dict(places))
 
-    def _relay(self, peer: int, places: dict[int, Place]) -> None:
+    async def _relay(self, peer: int, ranks: list[int], relays: list[int]) -> None:
+        places = await self._locate(ranks, relays, ANSWER_TIME)
         self._say(peer, "places", list(places.items()))
 
-    def _locate(
-        self,
-        ranks: list[int],
-        relays: Sequence[int],
-        wait: float,
-        done: Callable[[dict[int, Place]], object],
-    ) -> None:
-        port, oldest = self._port, self._port.now() - _FRESH_FOR
-        for rank in ranks:
-            if rank in self._places and self._places[rank][0] < oldest:
-                del self._places[rank]
-        missing = {rank for rank in ranks if rank not in self._places}
+    async def _locate(self, ranks: list[int], relays: list[int], wait: float) -> dict[int, Place]:
+        """Return the places that can be had in time. No rank is asked about twice at once."""
+        oldest = tasks.now() - _FRESH_FOR
 
-        def finish() -> None:
-            if self._waiters.pop(finish, None) is not None:
-                done({rank: self._places[rank][1] for rank in ranks if rank in self._places})
+        def is_known(rank: int) -> bool:
+            return rank in self._sightings and self._sightings[rank].when >= oldest
 
-        self._waiters[finish] = missing
-        if not missing:
-            return finish()
-        limit = wait + _RELAY_TIME * bool(relays)
-        if unasked := sorted(missing - self._asked.keys()):
-            self._asked.update(dict.fromkeys(unasked, finish))
-            port.call_later(limit, partial(self._give_up, unasked, finish, bool(relays)))
-            if relays:
-                self._say(relays[0], "places?", unasked, relays[1:])
-            for rank in () if relays else unasked:
+        asked = [rank for rank in ranks if not is_known(rank) and rank not in self._asked]
+        self._ask(asked, relays)
+        limit = wait + _RELAY_TIME if relays else wait
+        await self._sighted.until(lambda: all(map(is_known, ranks)), limit)
+
+        silent = [rank for rank in asked if not is_known(rank)]
+        self._asked.difference_update(silent)
+        if silent and not relays:  # A relay's silence says nothing about the late rank.
+            self._learn({rank: self._control.reach(rank) for rank in silent})
+        return {rank: self._sightings[rank].place for rank in ranks if is_known(rank)}
+
+    def _ask(self, ranks: list[int], relays: list[int]) -> None:
+        self._asked.update(ranks)
+        if not relays:
+            for rank in ranks:
                 self._say(rank, "place?")
-        port.call_later(limit + 0.001, finish)
-
-    def _give_up(self, ranks: list[int], ask: object, was_relayed: bool) -> None:
-        silent = [rank for rank in ranks if self._asked.get(rank) is ask]
-        for rank in silent:
-            del self._asked[rank]
-        if not was_relayed:  # A relay's silence says nothing about the late rank.
-            self._learn({rank: self._port.reach(rank) for rank in silent})
+        elif ranks:
+            self._say(relays[0], "places?", ranks, relays[1:])
 
     def _learn(self, places: dict[int, Place]) -> None:
         for rank, place in places.items():
-            self._places[rank] = self._port.now(), place
-            self._asked.pop(rank, None)
-        for finish, missing in list(self._waiters.items()):
-            missing.difference_update(places)
-            if not missing:
-                finish()
+            self._sightings[rank] = _Sighting(place, tasks.now())
+            self._asked.discard(rank)
+        self._sighted.notify()
 
     def _say(self, peer: int, *fields: Any) -> None:
-        self._port.notify(peer, TOPIC, json.dumps(fields).encode())
+        self._control.notify(peer, TOPIC, json.dumps(fields).encode())
+
+
+def is_worth_asking(lateness: Lateness) -> bool:
+    return bool(lateness.ranks) and lateness.timeout >= MIN_TIMEOUT
 
 
 def _relays(rank: int, punctual: Sequence[int]) -> list[int]:

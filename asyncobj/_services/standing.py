@@ -1,6 +1,8 @@
-"""The services that a session has from its start, since ranks that make no call must answer."""
+"""The services that a session has from its start, since ranks that make no call must answer.
 
-import asyncio
+Who may touch what: any thread may call `stacks` and `shrink`. The rest is for the I/O thread.
+"""
+
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -11,12 +13,11 @@ import torch.distributed as dist
 from asyncobj._call.control import Control
 from asyncobj._call.promise import Promise
 from asyncobj._call.session import Session
-from asyncobj._errors import ClosedError, DeadlineError, name_ranks, with_more
+from asyncobj._errors import DeadlineError, name_ranks, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import digest
 from asyncobj._runtime import threads
 from asyncobj._services import shrinking, stacks, tasks
-from asyncobj._services.port import Clock
 
 _REVOKE_TOPIC = 2
 _MAX_LISTED = 20
@@ -24,33 +25,28 @@ _MAX_LISTED = 20
 Adopt = Callable[[dist.ProcessGroup, list[int]], object]
 
 
-class _Port(Clock):
-    def __init__(self, control: Control) -> None:
-        self.rank, self.size = control.rank, control.size
-        self.notify, self.reach = control.notify, control.reach
-
-
 class Standing:
     def __init__(self, session: Session, control: Control) -> None:
-        self._session, self._control, self._port = session, control, _Port(control)
-        self._stacks = stacks.Stacks(self._port, threads.describe_main, self._describe)
+        self._session = session
+        self._control = control
+        self._stacks = stacks.Stacks(control, threads.describe_main, self._describe)
         self._groups: dict[str, dist.ProcessGroup] = {}  # Of the survivors, by channel name.
         control.listeners[stacks.TOPIC] = self._stacks.on_notice
         control.listeners[_REVOKE_TOPIC] = self._on_revoke
-        control.explain = self._stacks.explain
+        control.explain = self._explain
 
     def stacks(self, ranks: Iterable[int], timeout: float) -> Promise:
-        promise = Promise("stacks")
-        self._start(
-            "stacks", promise, partial(self._stacks.collect, ranks, timeout, promise.succeed)
-        )
-        return promise
+        return tasks.start(self._control, "stacks", partial(self._collect, ranks, timeout))
 
     def shrink(self, name: str, timeout: float, adopt: Adopt) -> Promise:
         """The promise gets what `adopt` makes of the survivors' group and their ranks here."""
         # The task begins later, and this thread's next call on the channel must fail already.
         self._session.revoked.setdefault(name, _revocation(self._control.rank, []))
         return tasks.start(self._control, "shrink", partial(self._shrink, name, timeout, adopt))
+
+    async def _collect(self, ranks: Iterable[int], timeout: float) -> dict[int, str | None]:
+        await self._require_open("stacks", timeout)
+        return await self._stacks.collect(ranks, timeout)
 
     async def _shrink(self, name: str, timeout: float, adopt: Adopt) -> object:
         control, journal = self._control, f"shrink/{digest(name)}"
@@ -61,9 +57,8 @@ class Standing:
         try:
             members = await shrinking.agree(control, journal, timeout, notifier)
         except DeadlineError as error:
-            places = asyncio.get_running_loop().create_future()
-            control.explain(Lateness(set(error.ranks), timeout), places.set_result)
-            raise with_more(error, await asyncio.shield(places)) from None
+            places = await self._stacks.explain(Lateness(set(error.ranks), timeout))
+            raise with_more(error, places) from None
         if name not in self._groups:
             self._groups[name] = control.subgroup(journal, members)
         return adopt(self._groups[name], members)
@@ -75,18 +70,16 @@ class Standing:
                 "descriptor with which to connect. You may call it again."
             )
 
-    def _start(self, name: str, promise: Promise, event: Callable[[], None]) -> None:
-        closers = self._control.closers
+    def _explain(self, lateness: Lateness, done: Callable[[str], object]) -> None:
+        """If the group closes first, `done` is not called. Closing fails whatever was waiting."""
 
-        def fail() -> None:
-            promise.fail(ClosedError(f"{name} was unfinished when its group closed"))
+        async def explain() -> None:
+            done(await self._stacks.explain(lateness))
 
-        def begin() -> None:
-            closers[promise] = fail
-            promise.listen(partial(closers.pop, promise, None))
-            event()
-
-        self._control.run(begin, fail)
+        if stacks.is_worth_asking(lateness):
+            self._control.spawn(explain())
+        else:  # A program that polls gets its error without the cost of a task.
+            done("")
 
     def _on_revoke(self, peer: int, data: bytes) -> None:
         name, lost = json.loads(data)

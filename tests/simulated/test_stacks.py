@@ -1,5 +1,6 @@
 """How many messages it takes to say where the late ranks are, when all the others time out."""
 
+import asyncio
 from collections import Counter
 from functools import partial
 
@@ -7,7 +8,8 @@ import pytest
 
 from asyncobj._protocol.effects import Lateness
 from asyncobj._services.stacks import Stacks
-from tests.support.simulator import Port, Simulation
+from tests.support.simulated_services import Control
+from tests.support.simulator import Simulation
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])
@@ -21,19 +23,17 @@ def test_a_late_rank_is_not_asked_by_all_of_4096(is_stopped):
         if not (is_stopped and rank in late):
             stacks.on_notice(peer, data)
 
-    def on_text(rank, began, text):
-        texts[rank] = text
+    async def time_out(rank, stacks):
+        await asyncio.sleep(sim.random.random() * 0.1)
+        began = sim.now
+        texts[rank] = await stacks.explain(lateness)
         assert sim.now - began < 0.5
 
-    def time_out(rank, stacks):
-        stacks.explain(lateness, partial(on_text, rank, sim.now))
-
-    for rank in sim.ranks:
-        stacks = Stacks(Port(rank), lambda: "  in load_batch", lambda: "")
-        rank.on_notice = partial(on_notice, rank.rank, stacks)
-        rank.listen()
-        if rank.rank not in late:
-            sim.at(sim.random.random() * 0.1, partial(time_out, rank.rank, stacks))
+    for control in map(Control, sim.ranks):
+        stacks = Stacks(control, lambda: "  in load_batch", lambda: "")
+        control.listen(partial(on_notice, control.rank, stacks))
+        if control.rank not in late:
+            control.spawn(time_out(control.rank, stacks))
     sim.run()
     (text,) = set(texts.values())
     assert len(texts) == 4094 and text.startswith("\nranks 0, 1234")
@@ -43,13 +43,29 @@ def test_a_late_rank_is_not_asked_by_all_of_4096(is_stopped):
 
 
 def test_31_ranks_at_one_place_and_one_at_another_fit_on_a_screen():
-    sim, texts = Simulation([0] * 33), []
-    for rank in sim.ranks:
-        frames = "\n".join([f"  in {'load_batch' if rank.rank == 7 else 'all_reduce'}"] * 5)
-        stacks = Stacks(Port(rank), partial(str, frames), lambda: "")
-        rank.on_notice = stacks.on_notice
-        rank.listen()
-    stacks.explain(Lateness(set(range(32)), 10), texts.append)
+    sim = Simulation([0] * 33)
+    for control in map(Control, sim.ranks):
+        frames = "\n".join([f"  in {'load_batch' if control.rank == 7 else 'all_reduce'}"] * 5)
+        stacks = Stacks(control, partial(str, frames), lambda: "")
+        control.listen(stacks.on_notice)
+    explaining = control.loop.start(stacks.explain(Lateness(set(range(32)), 10)))
     sim.run()
-    lines = texts[0].splitlines()[1:]
+    lines = explaining.result().splitlines()[1:]
     assert len(lines) == 12 and lines[:2] == ["rank 7, in the main thread:", "  in load_batch"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_silent_rank_is_waited_for_until_the_timeout_or_its_loss(dies):
+    sim = Simulation([0, 0, 1])
+    for control in map(Control, sim.ranks):
+        stacks = Stacks(control, lambda: "", partial(str, control.rank))
+        control.listen(stacks.on_notice if control.rank else lambda *_: None)
+    if dies:
+        sim.at(1, sim.ranks[0].leave)
+
+    async def collect():
+        return await stacks.collect(range(3), 5), round(sim.now)
+
+    collecting = control.loop.start(collect())
+    sim.run()
+    assert collecting.result() == ({0: None, 1: "1", 2: "2"}, 1 if dies else 5)
