@@ -1,18 +1,24 @@
-"""`Channel.latest`: one rank publishes versions of an object, and the others take the newest."""
+"""`Channel.latest`: one rank publishes versions of an object, and the others take the newest.
 
+Who may touch what: any thread may call the public methods. They pickle there and leave the rest to
+tasks on the I/O thread, and a worker unpickles.
+"""
+
+import asyncio
+import enum
 import itertools
-import math
 import operator
 import weakref
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from typing_extensions import Self
 
+from asyncobj import _atomic
 from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
-from asyncobj._call.promise import Outcome, Promise, WithdrawnError
+from asyncobj._call.promise import Promise, WithdrawnError
 from asyncobj._call.results import Into
 from asyncobj._call.write_order import Write, WriteOrders
 from asyncobj._codec import models, placing
@@ -23,9 +29,10 @@ from asyncobj._protocol.deadlines import FETCH_TIMEOUT
 from asyncobj._protocol.requests import Encoded
 from asyncobj._runtime import call_site, workers
 from asyncobj._runtime.failures import clone
+from asyncobj._services import tasks
+from asyncobj._services.channel_port import ChannelPort
 from asyncobj._services.coding import Coder
-from asyncobj._services.mail import Arrived, Timer
-from asyncobj._services.port import ChannelPort
+from asyncobj._services.get_queue import Answer
 from asyncobj._services.subchannel import Subchannel
 from asyncobj._services.versions import Publisher, Reader
 from asyncobj._services.waiting import on_io_thread
@@ -34,21 +41,32 @@ T = TypeVar("T")
 
 
 class Ends:
-    """This rank's state machines. They do not wait for the opening, and so for no late rank."""
+    """This rank's ends of the protocol. They do not wait for the opening, and so for no late rank.
+
+    Constructing them has no effect, and `start` and `close` may be repeated after Ctrl-C.
+    """
 
     def __init__(self, opening: Call) -> None:
-        self.channel = channel = Subchannel(opening)
-        self.port, self.coder = ChannelPort(channel, owes_payloads=False), Coder(opening)
-        self.is_root = channel.session.rank == channel.root
-        self.publisher, self.reader = Publisher(self.port), Reader(self.port, channel.root)
+        self.channel = Subchannel(opening)
+        self.coder = Coder(opening)
+        self.is_root = self.channel.session.rank == self.channel.root
+        port = ChannelPort(self.channel, owes_payloads=False)
+        self.publisher = Publisher(port)
+        self.reader = Reader(port, self.channel.root)
         self.write_orders = WriteOrders()  # The gets that have an `into` are all in one.
-        self.is_closed = self._has_started = False
+        self.is_closed = False
+        self._has_started = False
 
     def start(self) -> None:
         on_io_thread(self._start)
 
     def version(self) -> int:
         return max(self.reader.version, self.publisher.newest()[0])
+
+    def refusal(self) -> Exception | None:
+        """Return the opening's error, if it means that the ranks have not all opened this."""
+        error = self.channel.error()
+        return error if isinstance(error, (MismatchError, RemoteError)) else None
 
     def close(self) -> None:
         if not self.is_closed and not self.channel.opening.is_inherited():
@@ -57,27 +75,56 @@ class Ends:
             on_io_thread(self._close)
             self.is_closed = True
 
+    # The rest runs on the I/O thread.
+
     def _start(self) -> None:
         if not self._has_started:
             self._has_started = True
-            if self.is_root:
-                self.publisher.start()
-            self.reader.start()
-            self.channel.opening.ignore()
-            self.channel.opening.listen(partial(on_io_thread, self._on_opened))
+            self.channel.opening.ignore()  # The gets and `publish` report its error.
+            running = tasks.start(self.channel.control, "latest", self._run)
+            running.ignore()
+            running.listen(partial(self._on_ended, running))
 
-    def _on_opened(self) -> None:
-        if isinstance(error := self.channel.error(), (MismatchError, RemoteError)):
-            self.reader.fail(error)
+    async def _run(self) -> None:
+        await tasks.run_first(self._run_protocol(), self._raise_if_refused())
+
+    async def _run_protocol(self) -> None:
+        if self.is_root:
+            await tasks.run_all(self.publisher.run(self.reader), self.reader.run())
+        else:
+            await self.reader.run()
+
+    async def _raise_if_refused(self) -> None:
+        await tasks.when_done(self.channel.opening)
+        refusal = self.refusal()
+        if refusal:
+            raise refusal
+        await tasks.forever()
+
+    def _on_ended(self, running: Promise) -> None:
+        if running.outcome and running.outcome.failed:
+            self.reader.fail(running.outcome.failed.copy)
 
     def _close(self) -> None:
         self._start()
-        self.publisher.close() if self.is_root else self.reader.leave()
+        if self.is_root:
+            self.publisher.close()
+        else:
+            self.reader.leave("this rank has closed it")
         self.channel.session.exit_callbacks.pop(self, None)
 
 
+class _Ender(enum.Enum):
+    CANCELLATION = enum.auto()
+    TASK = enum.auto()
+
+
 class _Get(Promise):
-    """Its deadline, a cancellation and its value may come together, and the first one counts."""
+    """One call of `get`.
+
+    Any thread may cancel it just as its task has a value. Both propose to `_ender`. So either the
+    get is cancelled and writes nothing to `into`, or it cannot be cancelled any more.
+    """
 
     is_cancellable = True
 
@@ -86,67 +133,86 @@ class _Get(Promise):
     ) -> None:
         self._name = "get at {}:{}".format(*call_site.find())
         super().__init__(self._name)
-        self.newer_than = newer_than
-        self._owner = owner  # Dropping it would close it.
+        self._owner = owner  # Dropping the `Latest` would close it.
         self._ends = ends
+        self._newer_than = newer_than
         self._into = into
         self._caller = devices.caller()
-        self._timer: Timer | None = None
-        self._claims: dict[None, object] = {}
+        self._ender: _atomic.Once[_Ender] = _atomic.Once()
 
     def status(self) -> str:
-        return f"{self._name}, waiting for a version above {self.newer_than}"
+        return f"{self._name}, waiting for a version above {self._newer_than}"
 
     def start(self, timeout: float) -> None:
-        if timeout < math.inf:
-            self._timer = self._ends.port.call_later(timeout, partial(self._expire, timeout))
-        self._ends.reader.add(self)
+        running = tasks.start(self._ends.channel.control, self._name, partial(self._run, timeout))
+        running.ignore()
+        running.listen(partial(self._on_ended, running))
 
     def cancel(self) -> bool:
-        if not self._claim():
+        if self.decided() or self._ender.decide(_Ender.CANCELLATION) is _Ender.TASK:
             return False
-        self.ignore()
-        self.fail(WithdrawnError(f"{self._name} was withdrawn: its await was cancelled"))
+        self._fail_as_cancelled()
         return True
 
-    def take(self, version: int, value: Arrived) -> None:
-        if isinstance(value, Exception):
-            self.refuse(value)
-        elif self._claim():
-            into, self._into = self._into, None
-            if into is None:
-                return workers.submit(partial(self._load, version, value, None))
+    def recover(self) -> None:
+        if self._ender.peek() is _Ender.CANCELLATION:
+            self._fail_as_cancelled()
+        super().recover()
+
+    def _fail_as_cancelled(self) -> None:
+        self.ignore()
+        self.fail(WithdrawnError(f"{self._name} was withdrawn: its await was cancelled"))
+
+    async def _run(self, timeout: float) -> None:
+        answer = await self._wait_for_answer(timeout)
+        if self._ender.decide(_Ender.TASK) is _Ender.CANCELLATION:
+            return
+        if answer is None:
+            raise await self._late(timeout)
+        if type(answer.value) is ClosedError:
+            raise ClosedError(f"{self._name} has failed: {answer.value}")
+        if isinstance(answer.value, BaseException):
+            self.fail(clone(answer.value))
+        elif self._into is None:
+            workers.submit(partial(self._load, answer.version, answer.value, None))
+        else:
             write = Write()
             write.join(self._ends.write_orders)
-            write.when_due(partial(self._load, version, value, Into(into, write)))
+            into = Into(self._into, write)
+            write.when_due(partial(self._load, answer.version, answer.value, into))
 
-    def refuse(self, error: Exception) -> None:
-        if self._claim():
-            is_bare = type(error) is ClosedError
-            self.fail(ClosedError(f"{self._name} has failed: {error}") if is_bare else clone(error))
+    async def _wait_for_answer(self, timeout: float) -> Answer | None:
+        """Return None if the time is up, or if the get has been cancelled."""
+        answer = self._ends.reader.get(self._newer_than)
+        either: list[asyncio.Future[Any]] = [answer, tasks.when_done(self)]
+        try:
+            await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            # A poll takes a version that exists, as `recv(timeout=0)` takes a message that does.
+            if timeout == 0 and self._ends.version() > self._newer_than:
+                await asyncio.wait(
+                    either, timeout=FETCH_TIMEOUT, return_when=asyncio.FIRST_COMPLETED
+                )
+            return answer.result() if answer.done() else None
+        finally:
+            answer.cancel()
 
-    def _claim(self) -> bool:
-        on_io_thread(self._forget)
-        return self._claims.setdefault(None, claim := object()) is claim
+    async def _late(self, timeout: float) -> BaseException:
+        channel = self._ends.channel
+        text = (
+            f"{self._name} timed out after {timeout:g} s waiting for a version above "
+            f"{self._newer_than} from rank {channel.root}. The newest that it has heard of is "
+            f"{self._ends.version()}."
+        )
+        explained = channel.explained(DeadlineError(text, ranks=[channel.root]), timeout)
+        await tasks.when_done(explained)
+        assert explained.outcome and explained.outcome.failed
+        return explained.outcome.failed.take()
 
-    def _forget(self) -> None:
-        self._ends.reader.withdraw(self)
-        self._owner = None
-        if self._timer:
-            self._timer.cancel()
-
-    def _expire(self, timeout: float) -> None:
-        version, root = self._ends.version(), self._ends.channel.root
-        if timeout == 0 and version > self.newer_than:  # As for `recv(timeout=0)`.
-            return self.start(FETCH_TIMEOUT)
-        if self._claim():
-            text = (
-                f"{self._name} timed out after {timeout:g} s waiting for a version above "
-                f"{self.newer_than} from rank {root}. The newest that it has heard of is "
-                f"{version}."
-            )
-            explained = self._ends.channel.explained(DeadlineError(text, ranks=[root]), timeout)
-            explained.listen(lambda: self.settle(explained.outcome or Outcome()))
+    def _on_ended(self, running: Promise) -> None:
+        self._owner = self._into = None
+        outcome = running.outcome
+        if outcome and outcome.failed and self._ender.decide(_Ender.TASK) is _Ender.TASK:
+            self.fail(clone(outcome.failed.copy))
 
     def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)
@@ -193,10 +259,9 @@ class Latest(Generic[T]):
             raise ValueError(f"only rank {ends.channel.root} may publish to the {request}")
         if ends.is_closed or ends.channel.session.is_closed:
             raise ClosedError(f"publish after close, on the {request}")
-        if isinstance(error := ends.channel.error(), (MismatchError, RemoteError)):
+        error = ends.refusal() or ends.channel.session.revoked_error(request)
+        if error:
             raise error
-        if revoked := ends.channel.session.revoked_error(request):
-            raise revoked
         if version is not None:
             version = self._check_version(version)
         encoded = ends.coder.encode(obj)
@@ -223,7 +288,7 @@ class Latest(Generic[T]):
         if into is not None:
             destination = models.Model(into) if models.is_model(into) else placing.Containers(into)
         get = _Get(self, self._ends, max(operator.index(newer_than), 0), destination)
-        on_io_thread(partial(get.start, self._ends.channel.timeout if limit is None else limit))
+        get.start(self._ends.channel.timeout if limit is None else limit)
         return future_of(get)
 
     def close(self) -> None:

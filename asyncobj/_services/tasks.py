@@ -73,6 +73,11 @@ def when_done(promise: Promise) -> "asyncio.Future[None]":
     return done
 
 
+async def forever() -> None:
+    """Wait to be cancelled."""
+    await asyncio.get_running_loop().create_future()
+
+
 class Condition:
     """Lets tasks wait until some state is as they need it. Whoever changes that calls `notify`."""
 

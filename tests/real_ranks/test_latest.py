@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ import torch
 
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError
-from tests.support.private import before_a_payload, engine_entries
+from tests.support.private import before_a_payload, engine_entries, service_lines_run
 from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until, until_async
 
 
@@ -205,6 +206,40 @@ def test_nothing_is_left_behind(rank, size):
     for _ in range(30):
         use()
     eventually(lambda: engine_entries() < before + 10)
+
+
+@pytest.mark.parametrize("ending", ["one version", "a version for each", "close"])
+@on_ranks(1)
+def test_the_work_for_pending_gets_grows_as_their_number(rank, size, ending):
+    def use(count):
+        with Channel().latest() as weights:
+            steps = range(count) if ending == "a version for each" else [0] * count
+            gets = [weights.get(newer_than) for newer_than in steps]
+            for get, newer_than in zip(gets, steps, strict=True):
+                if ending == "close":
+                    weights.close()
+                    assert isinstance(get.exception(), ClosedError)
+                    continue
+                if weights.version <= newer_than:
+                    weights.publish("weights")
+                assert get.wait() == (newer_than + 1, "weights")
+
+    Channel().barrier().wait()
+    few, many = [service_lines_run(partial(use, count)) for count in (50, 500)]
+    assert few > 50 and many < 12 * few
+
+
+@on_ranks(2)
+def test_a_get_fails_when_its_group_closes(rank, size):
+    weights = Channel().latest(root=1)
+    Channel().barrier().wait()
+    if rank == 0:
+        pending = weights.get()
+        asyncobj.close()
+        for get in (pending, weights.get()):
+            assert isinstance(get.exception(20), ClosedError)
+        post("closed")
+    until("closed")
 
 
 class Signalling:

@@ -1,50 +1,49 @@
 """Random runs of `latest`, in which readers fetch at their own pace, cancel, leave and die."""
 
+import asyncio
 import math
-from functools import partial
 
 from asyncobj import ClosedError, PeerLostError
 from asyncobj._protocol import operations
 from asyncobj._protocol.requests import Collective, Context
+from asyncobj._services.get_queue import Answer, GetQueue
 from asyncobj._services.versions import Publisher, Reader
 from tests.simulated.seeds import for_each_seed, random_simulation
-from tests.support.simulator import Call, Payload, Port
+from tests.support.simulated_services import Loop, Port
+from tests.support.simulator import Call, Payload, Simulation
 
 CONTEXT = Context("", 77, math.inf, math.inf, buffers_large=True)
 
 
-class Loop:
-    """A reader that asks for a newer version again and again. It is its own `get`."""
+class Follower:
+    """A rank that asks for a newer version again and again."""
 
-    def __init__(self, rank, root):
-        self.rank, self.port, self.random = rank, Port(rank, CONTEXT), rank.sim.random
-        self.reader = Reader(self.port, root)
-        self.newer_than, self.error, self.has_left, self.is_waiting = 0, None, False, False
+    def __init__(self, rank):
+        self.rank, self.loop, self.port = rank, Loop(rank), Port(rank, CONTEXT)
+        self.reader = Reader(self.port, 0)
+        self.newer_than, self.error, self.has_left = 0, None, False
+        self.tasks = [self.loop.start(self.reader.run()), self.loop.start(self._follow())]
 
-    def ask(self):
-        if self.random.random() < 0.03:
-            self.has_left = True
-            self.reader.leave()
-        self.is_waiting = True
-        self.reader.add(self)
-        if self.random.random() < 0.3:
-            self.port.call_later(self.rank.sim.delay(), self._cancel)
+    async def _follow(self):
+        sim, is_root = self.rank.sim, self.rank.rank == 0
+        while not self.error:
+            await asyncio.sleep(sim.random.choice([0, sim.delay(), 0.05]))
+            if not is_root and sim.random.random() < 0.03:
+                self.has_left = True
+                self.reader.leave("it has left")
+            answer = self.reader.get(self.newer_than)
+            await asyncio.wait([answer], timeout=sim.delay() if sim.random.random() < 0.3 else None)
+            if not answer.cancel():
+                self._take(*answer.result())
+        if not is_root:
+            self.reader.leave("it has ended")
 
-    def take(self, version, value):
-        assert self.is_waiting and version > self.newer_than and value == b"%d" % version
-        self.newer_than, self.is_waiting = version, False
-        self.port.call_later(self.random.choice([0, 0.05]), self.ask)
-
-    def refuse(self, error):
-        assert self.is_waiting
-        self.error, self.is_waiting = error, False
-        self.port.call_later(0, self.close)
-
-    def _cancel(self):
-        if self.is_waiting:
-            self.is_waiting = False
-            self.reader.withdraw(self)
-            self.port.call_later(self.rank.sim.delay(), self.ask)
+    def _take(self, version, value):
+        if isinstance(value, Exception):
+            self.error = value
+        else:
+            assert version > self.newer_than and value == b"%d" % version
+            self.newer_than = version
 
 
 def run(seed):
@@ -53,37 +52,53 @@ def run(seed):
     for rank in sim.ranks:
         rank.start(Call(rank, Collective(operations.BARRIER)))
     sim.run()
-    loops = [Loop(rank, 0) for rank in sim.ranks]
-    root, publisher = loops[0], Publisher(loops[0].port)
+    followers = [Follower(rank) for rank in sim.ranks]
+    root, publisher = followers[0], Publisher(followers[0].port)
 
-    def publish(version):
-        if version > count:
-            return publisher.close()
-        text = b"%d" % version
-        publisher.store(version, random.choice([text, Payload(text, 10**6)]))
-        publisher.announce()
-        # A reader has at most an announcement, and a value with its header, on the way.
-        assert len(root.rank.engine.outbox._unsent) <= 3 * size
-        root.port.call_later(random.random() * 0.01, partial(publish, version + 1))
+    async def publish():
+        for version in range(1, count + 1):
+            text = b"%d" % version
+            publisher.store(version, random.choice([text, Payload(text, 10**6)]))
+            publisher.announce()
+            await asyncio.sleep(random.random() * 0.01)
+            # A reader has at most an announcement, and a value with its header, on the way.
+            assert len(root.rank.engine.outbox._unsent) <= 3 * size
+        publisher.close()
 
-    publisher.start()
-    for loop in loops:
-        loop.close = loop.reader.leave if loop is not root else lambda: None
-        loop.reader.start()
-        sim.soon(loop.ask)
-    root.port.call_later(0.001, partial(publish, 1))
+    root.tasks += [root.loop.start(publisher.run(root.reader)), root.loop.start(publish())]
     victims = random.sample(sim.ranks, min(random.choice([0, 0, 1, 2]), size))
     for victim in victims:
         sim.at(sim.now + random.random() * 0.2, victim.leave)
     sim.run()
-    for loop in (loop for loop in loops if loop.rank.alive):
-        assert type(loop.error) is ClosedError or (
-            type(loop.error) is PeerLostError and not root.rank.alive
+    for each in (follower for follower in followers if follower.rank.alive):
+        assert all(task.done() for task in each.tasks), "a task is left"
+        assert type(each.error) is ClosedError or (
+            type(each.error) is PeerLostError and not root.rank.alive
         )
-        assert loop.newer_than == count or loop.has_left or loop is root or not root.rank.alive
-        assert victims or not loop.rank.has_mail_left(), "a receive or a message is left"
+        assert each.newer_than == count or each.has_left or each is root or not root.rank.alive
+        assert victims or not each.rank.has_mail_left(), "a receive or a message is left"
     assert not root.rank.alive or publisher.newest() == (count, b"")
 
 
 def test_readers_end_at_the_last_version():
-    for_each_seed(run)
+    for_each_seed(run, share=0.4)
+
+
+def test_due_gets_are_answered_in_their_order_and_cancelled_ones_take_no_room():
+    async def main():
+        queue = GetQueue()
+        gets = [queue.add(newer_than) for newer_than in (5, 9, 3, 4, 0)]
+        for _ in range(1000):
+            queue.add(7).cancel()
+            await asyncio.sleep(0)
+        assert len(queue._undue) <= 11
+        gets[3].cancel()
+        queue.mark_due(6)
+        for number in range(5):
+            queue.answer_first_due(Answer(6, number))
+        assert [gets[i].result().value for i in (0, 2, 4)] == [0, 1, 2] and not gets[1].done()
+
+    sim = Simulation([0])
+    task = Loop(sim.ranks[0]).start(main())
+    sim.run()
+    assert task.done()

@@ -1,6 +1,10 @@
 """The one way by which tests on real ranks reach private names, to inject a fault or to look."""
 
 import gc
+import itertools
+import sys
+import threading
+from collections.abc import Mapping
 
 import torch.distributed as dist
 
@@ -51,6 +55,24 @@ def on_io_loop(callback):
     io.post(lambda: io.loop.call_soon(callback))
 
 
+def service_lines_run(action):
+    """Count the lines of the services that the I/O thread runs during `action`."""
+    lines, is_set = itertools.count(), threading.Event()
+
+    def on_line(frame, event, _):
+        next(lines)
+        return on_line
+
+    def on_call(frame, event, _):
+        return on_line if "_services" in frame.f_code.co_filename else None
+
+    on_io_loop(lambda: sys.settrace(on_call) or is_set.set())
+    is_set.wait()
+    action()
+    on_io_loop(lambda: sys.settrace(None))
+    return next(lines)
+
+
 def shared_file_count():
     return len(shared(shared_files._Files).made)
 
@@ -92,7 +114,9 @@ def engine_entries():
     shared = engine.shared
     parts = [engine.collectives, engine.mailbox, engine.outbox, shared.arrivals]
     parts += [shared.matcher._messages, shared.matcher._receives, *shared.tables.values()]
-    tables = [table for part in parts for table in vars(part).values() if isinstance(table, dict)]
+    tables = [
+        table for part in parts for table in vars(part).values() if isinstance(table, Mapping)
+    ]
     return sum(map(len, tables)) + len(_world_transport().pending)
 
 
