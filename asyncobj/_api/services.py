@@ -17,10 +17,11 @@ from asyncobj._call.session import Session
 from asyncobj._compat.torch_private import eager
 from asyncobj._protocol import operations
 from asyncobj._protocol.requests import Collective
-from asyncobj._services import streams
 from asyncobj._services.collector import Collector
+from asyncobj._services.collector_ends import Reader, Sender
 from asyncobj._services.latest import Ends, Latest
 from asyncobj._services.standing import Standing
+from asyncobj._services.subchannel import Subchannel
 
 _STACKS_TIMEOUT = 5.0
 _SHRINK_TIMEOUT = 30.0
@@ -38,11 +39,12 @@ def collector(
         context = actions.new_context(turn.handle, session, "collector", bound)
         rank = checks.index(root, "root", session.size)
         action = Collective(operations.COLLECTOR, rank, opens=context)
-        return Collector(turn.commit(action, {}, results.NOTHING, timeout))
+        opened = Subchannel(turn.commit(action, {}, results.NOTHING, timeout))
+        return Collector(Sender(opened), Reader(opened))
     except BaseException as error:
         turn.abandon(error)
         if turn.opening:  # The other ranks may have opened it, and would wait for this one.
-            streams.abort(turn.opening, error)
+            Sender(Subchannel(turn.opening)).abort(error)
         raise
 
 

@@ -1,20 +1,13 @@
 """Collector: items from every rank, streamed to one, with no agreement on how many."""
 
-from functools import partial
 from types import TracebackType
 from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
-from asyncobj._call.promise import Promise
 from asyncobj._compat.torch_private import eager
-from asyncobj._errors import ClosedError
-from asyncobj._protocol.requests import Send
-from asyncobj._runtime.failures import clone
-from asyncobj._services import streams
-from asyncobj._services.subchannel import Subchannel
+from asyncobj._services.collector_ends import Reader, Sender
 
 T = TypeVar("T")
 
@@ -34,13 +27,11 @@ class Collector(Generic[T]):
         ['a', 'b']
     """
 
-    def __init__(self, opening: Call) -> None:
-        self._channel = Subchannel(opening)
-        self._reader = streams.Reader(self._channel)
-        self._is_closed = False
-        self._all_sent = Promise("collector.close")
-        self._closing: Future[None] = future_of(self._all_sent)
-        opening.listen(partial(_fail_sends_if_broken, self._channel))
+    def __init__(self, sender: Sender, reader: Reader) -> None:
+        self._sender = sender
+        self._reader = reader
+        self._closing: Future[None] = future_of(sender.all_sent)
+        reader.start()
 
     @eager
     def put(self, obj: T) -> Future[None]:
@@ -59,16 +50,7 @@ class Collector(Generic[T]):
             >>> with Channel().collector() as collector:
             ...     collector.put("an item").wait()
         """
-        channel = self._channel
-        if error := channel.error():
-            (refused := Promise("collector.put")).fail(error)
-            return future_of(refused)
-        if self._is_closed:
-            raise ClosedError(f"put after close, on the {channel.opening.request}")
-        sent = channel.start("collector.put", Send(channel.root), {channel.root: obj})
-        if error := channel.error():  # The opening has failed meanwhile.
-            sent.deliver(error, is_held=True)
-        return future_of(sent)
+        return future_of(self._sender.put(obj))
 
     @eager
     def close(self) -> Future[None]:
@@ -83,8 +65,7 @@ class Collector(Generic[T]):
             >>> list(collector)
             []
         """
-        if not self._is_closed:  # After Ctrl-C these steps are repeated, which does no harm.
-            self._settle_after(streams.end(self._channel))
+        self._sender.close()
         return self._closing
 
     def __enter__(self) -> Self:
@@ -96,7 +77,7 @@ class Collector(Generic[T]):
         if error is None:
             self.close().wait()
         else:
-            self._abort(error)
+            self._sender.abort(error)
 
     async def __aenter__(self) -> Self:
         return self
@@ -107,7 +88,7 @@ class Collector(Generic[T]):
         if error is None:
             await self.close()
         else:
-            self._abort(error)
+            self._sender.abort(error)
 
     def __iter__(self) -> Self:
         return self
@@ -120,36 +101,3 @@ class Collector(Generic[T]):
 
     async def __anext__(self) -> tuple[int, T]:
         return await self._reader.next_async()  # type: ignore[return-value]
-
-    def _abort(self, error: BaseException) -> None:
-        if not self._is_closed:
-            self._all_sent.ignore()
-            self._settle_after(streams.abort(self._channel.opening, error))
-
-    def _settle_after(self, last: Call) -> None:
-        unfinished = {self._channel.opening, last, *_unfinished_sends(self._channel)}
-        for call in list(unfinished):
-            call.listen(partial(_on_done, call, unfinished, self._all_sent))
-        self._is_closed = True
-
-
-def _unfinished_sends(channel: Subchannel) -> list[Call]:
-    calls = channel.session.transport.pending.copy().values()
-    ours = [call for call in calls if call.request.context is channel.context]
-    return [call for call in ours if type(call.request.action) is Send and not call.outcome]
-
-
-def _fail_sends_if_broken(channel: Subchannel) -> None:
-    for call in _unfinished_sends(channel) if channel.error() else ():
-        if error := channel.error():  # Each call needs a copy of its own.
-            call.deliver(error, is_held=True)
-
-
-def _on_done(call: Call, unfinished: set[Call], all_sent: Promise) -> None:
-    assert call.outcome
-    if failed := call.outcome.failed:
-        failed.mark_read()
-        all_sent.fail(clone(failed.copy))
-    unfinished.discard(call)
-    if not unfinished:
-        all_sent.succeed()

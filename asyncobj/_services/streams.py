@@ -1,134 +1,78 @@
 """Streams of items from every rank to one, as ordinary messages on a channel of their own.
 
-A rank ends its stream with an empty message. The root keeps one receive posted, for whichever of
-the open ranks comes first, and posts the next once that is unpickled. That keeps each rank's order.
+A rank ends its stream with an empty message. The root has one receive posted at a time, for
+whichever of the open ranks comes first, and posts the next once that is unpickled. That keeps each
+rank's order.
+
+Who may touch what: any thread may construct `Streams`, read `open`, take from the front of
+`arrived` and put an entry back there. The rest is for the thread that runs the loop.
 """
 
-import contextlib
-import math
 from collections import deque
-from functools import partial
+from collections.abc import Awaitable, Callable
 
-from asyncobj._call import results
-from asyncobj._call.call import Call
 from asyncobj._call.loading import END
-from asyncobj._call.promise import Outcome, Promise, hand_over
-from asyncobj._errors import ClosedError, DeadlineError, PeerLostError, name_ranks
-from asyncobj._protocol.requests import Failure, Receive, Send
-from asyncobj._runtime.failures import describe
-from asyncobj._services.subchannel import Subchannel
-from asyncobj._services.waiting import Changes, NothingYet, on_io_thread
+from asyncobj._call.promise import Outcome, Promise
+from asyncobj._errors import ClosedError, PeerLostError
+from asyncobj._services import tasks
+
+# This takes the ranks that are open. The outcome's value is a rank with its item, or with END.
+ReceiveAny = Callable[[frozenset[int]], Awaitable[Outcome]]
 
 
-def end(channel: Subchannel) -> Call:
-    """End this rank's stream, and return the call to wait for. Doing so twice changes nothing."""
-    if channel.error():
-        return channel.opening
-    return channel.notify("collector.close", Send(channel.root), {channel.root: b""})
+class Streams:
+    """The root's end of them."""
 
+    def __init__(self, size: int, reads_ahead: bool, on_change: Callable[[], object]) -> None:
+        """Without `reads_ahead`, items stay in the mailbox, which counts them, until `ask`."""
+        # An entry is added before its rank is taken out of `open`. So a thread that finds no rank
+        # open, and after that no entry, has missed none.
+        self.open = frozenset(range(size))
+        self.arrived: deque[Promise] = deque()  # Each is done, with an item or an error.
+        self._reads_ahead = reads_ahead
+        self._on_change = on_change
+        self._is_asked = False
+        self._changed = tasks.Condition()
 
-def abort(opening: Call, error: BaseException) -> Call:
-    """Tell the root why this rank's stream ends, and end it."""
-    channel = Subchannel(opening)
-    if not channel.error():
-        failure = Failure(channel.session.rank, describe(error))
-        channel.notify("collector.close", Send(channel.root), failure)
-    return end(channel)
+    async def run(self, receive: ReceiveAny) -> None:
+        """Receive until every stream has ended."""
+        while self.open:
+            await self._changed.until(lambda: self._reads_ahead or self._is_asked)
+            self._take(await receive(self.open))
 
+    def ask(self) -> None:
+        """A reader has found no entry. If one has come since, that reader is about to see it."""
+        self._is_asked = not self.arrived
+        self._changed.notify()
 
-class Reader:
-    """The root's end of the streams. On other ranks it is empty.
-
-    The I/O thread posts the receives and appends to `_arrived`. Other threads only take from that.
-    """
-
-    def __init__(self, channel: Subchannel) -> None:
-        self._channel = channel
-        self._open = frozenset(range(channel.session.size))
-        self._arrived: deque[Promise] = deque()
-        self._changes = Changes()
-        self._receive: Call | None = None
-        # With a bound, items stay in the mailbox, which counts them, until the root asks.
-        self._reads_ahead = self._is_wanted = channel.context.max_buffered == math.inf
-        if channel.session.rank != channel.root:
-            self._open = frozenset()
-            return
-        channel.opening.listen(partial(on_io_thread, self._on_opened))
-        on_io_thread(self._post_receive)
-
-    def next(self) -> object:
-        attempt = partial(self._attempt, StopIteration)
-        return self._changes.take(attempt, self._channel.timeout, self._late)
-
-    async def next_async(self) -> object:
-        attempt = partial(self._attempt, StopAsyncIteration)
-        return await self._changes.take_async(attempt, self._channel.timeout, self._late)
-
-    def _attempt(self, stop: type[Exception]) -> object:
-        return hand_over([], partial(self._take, stop), self._arrived.appendleft)
-
-    def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
-        is_open = bool(self._open)  # The last item is appended before the last stream ends.
-        with contextlib.suppress(IndexError):
-            offered += map(deque.popleft, [self._arrived])  # Ctrl-C cannot come within this step.
-        if offered:
-            return offered[0].read()
-        if not is_open:
-            raise stop
-        if not self._reads_ahead:
-            on_io_thread(self._on_asked)
-        raise NothingYet
-
-    def _late(self) -> Promise:
-        error = DeadlineError(
-            f"{self._channel.opening.request} had no item for {self._channel.timeout:g} s, and "
-            f"{name_ranks(self._open)} had not closed it. The root must close it too before its "
-            "iteration can end.",
-            ranks=self._open,
-        )
-        return self._channel.explained(error)
-
-    # The rest runs on the I/O thread.
-
-    def _on_asked(self) -> None:
-        self._is_wanted = not self._arrived
-        self._post_receive()
-
-    def _post_receive(self) -> None:
-        if self._is_wanted and self._open and not self._receive:
-            action = Receive(None, needs=self._open)
-            call = self._channel.call("collector.next", action, results.ONE_WITH_SOURCE, math.inf)
-            self._receive, call.is_listed = call, False
-            call.listen(partial(on_io_thread, self._on_received))
-            call.commit({})
-
-    def _on_received(self) -> None:
-        assert self._receive and self._receive.outcome
-        outcome, self._receive = self._receive.outcome, None
-        value, failed = outcome.value, outcome.failed
-        if isinstance(value, tuple) and value[1] is END:
-            self._open -= {value[0]}
-        elif self._open:
-            self._append(outcome)
-        if failed and isinstance(failed.copy, (PeerLostError, ClosedError)):
-            # An error that names no open rank is about the whole channel, and would come again.
-            self._open -= self._open.intersection(failed.copy.ranks) or self._open
-        self._post_receive()
-        self._changes.announce()
-
-    def _on_opened(self) -> None:
-        outcome = self._channel.opening.outcome
-        if outcome and outcome.failed:
-            self._append(outcome)
-            if self._channel.error():
-                self._open = frozenset()
-                if self._receive:
-                    self._receive.cancel()
-            self._changes.announce()
-
-    def _append(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome) -> None:
         # The receive itself would keep the item's pickle alive beside the item.
-        arrived = Promise()
-        arrived.settle(outcome)
-        self._arrived.append(arrived)
-        self._is_wanted = self._reads_ahead
+        entry = Promise()
+        entry.settle(outcome)
+        self.arrived.append(entry)
+        self._is_asked = False
+        self._on_change()
+
+    def end(self, failure: Outcome) -> None:
+        """End the streams that are still open, with one error for all of them."""
+        if self.open:
+            self.add(failure)
+            self._close(self.open)
+
+    def _take(self, outcome: Outcome) -> None:
+        if not self.open:  # `end` has come while the receive was under way.
+            return
+        error = outcome.failed.copy if outcome.failed else None
+        if isinstance(outcome.value, tuple) and outcome.value[1] is END:
+            self._close(frozenset([outcome.value[0]]))
+        elif not isinstance(error, (PeerLostError, ClosedError)):
+            self.add(outcome)
+        elif self.open.intersection(error.ranks):
+            self.add(outcome)
+            self._close(frozenset(error.ranks))
+        else:  # An error that names no open rank is about the whole channel, and would come again.
+            self.end(outcome)
+
+    def _close(self, ranks: frozenset[int]) -> None:
+        self.open -= ranks
+        self._on_change()

@@ -1,0 +1,174 @@
+"""A rank's two ends of a collector: it sends its own stream, and the root also reads them all.
+
+Who may touch what: any thread may call the public methods, and may repeat them after Ctrl-C. The
+reader's task runs on the I/O thread.
+"""
+
+import math
+from functools import partial
+from typing import cast
+
+from asyncobj._call import results
+from asyncobj._call.call import Call
+from asyncobj._call.promise import Outcome, Promise, hand_over
+from asyncobj._errors import ClosedError, DeadlineError, name_ranks
+from asyncobj._protocol.requests import Failure, Receive, Send
+from asyncobj._runtime.failures import clone, describe
+from asyncobj._services import channel_port, tasks
+from asyncobj._services.streams import Streams
+from asyncobj._services.subchannel import Subchannel
+from asyncobj._services.waiting import Changes, NothingYet, move_first, on_io_thread
+
+
+class Sender:
+    """It has no task, since a program may close its group the moment that its last send is done."""
+
+    def __init__(self, channel: Subchannel) -> None:
+        self.is_closed = False
+        self.all_sent = Promise("collector.close")
+        self._channel = channel
+        channel.opening.listen(self._fail_sends_if_broken)
+
+    def put(self, obj: object) -> Promise:
+        channel = self._channel
+        error = channel.error()
+        if error:
+            refused = Promise("collector.put")
+            refused.fail(error)
+            return refused
+        if self.is_closed:
+            raise ClosedError(f"put after close, on the {channel.opening.request}")
+        sent = channel.start("collector.put", Send(channel.root), {channel.root: obj})
+        error = channel.error()
+        if error:  # The opening has failed meanwhile, and its listener may have missed this send.
+            sent.deliver(error, is_held=True)
+        return sent
+
+    def close(self) -> None:
+        """End this rank's stream. After Ctrl-C it may be ended twice, which does no harm."""
+        if self.is_closed:
+            return
+        channel = self._channel
+        unfinished = {channel.opening}
+        if not channel.error():
+            end = channel.notify("collector.close", Send(channel.root), {channel.root: b""})
+            unfinished.add(end)
+        unfinished.update(self._unfinished_sends())
+        for call in list(unfinished):
+            call.listen(partial(self._on_done, call, unfinished))
+        self.is_closed = True
+
+    def abort(self, error: BaseException) -> None:
+        """Tell the root why this rank's stream ends, and end it."""
+        if self.is_closed:
+            return
+        channel = self._channel
+        self.all_sent.ignore()
+        if not channel.error():
+            failure = Failure(channel.session.rank, describe(error))
+            channel.notify("collector.close", Send(channel.root), failure)
+        self.close()
+
+    def _unfinished_sends(self) -> list[Call]:
+        calls = self._channel.session.transport.pending.copy().values()
+        ours = [call for call in calls if call.request.context is self._channel.context]
+        return [call for call in ours if type(call.request.action) is Send and not call.outcome]
+
+    def _fail_sends_if_broken(self) -> None:
+        error = self._channel.error()
+        if error:
+            for call in self._unfinished_sends():
+                call.deliver(cast(Exception, clone(error)), is_held=True)
+
+    def _on_done(self, call: Call, unfinished: set[Call]) -> None:
+        assert call.outcome
+        failed = call.outcome.failed
+        if failed:
+            failed.mark_read()
+            self.all_sent.fail(clone(failed.copy))
+        unfinished.discard(call)
+        if not unfinished:
+            self.all_sent.succeed()
+
+
+class Reader:
+    """On any rank but the root it is empty. Constructing it has no effect."""
+
+    def __init__(self, channel: Subchannel) -> None:
+        self._channel = channel
+        self._changes = Changes()
+        self._reads_ahead = channel.context.max_buffered == math.inf
+        self._is_root = channel.session.rank == channel.root
+        size = channel.session.size if self._is_root else 0
+        self._streams = Streams(size, self._reads_ahead, self._changes.announce)
+
+    def start(self) -> None:
+        if self._is_root:
+            on_io_thread(self._start)
+
+    def next(self) -> object:
+        attempt = partial(self._attempt, StopIteration)
+        return self._changes.take(attempt, self._channel.timeout, self._late)
+
+    async def next_async(self) -> object:
+        attempt = partial(self._attempt, StopAsyncIteration)
+        return await self._changes.take_async(attempt, self._channel.timeout, self._late)
+
+    def _attempt(self, stop: type[Exception]) -> object:
+        return hand_over([], partial(self._take, stop), self._streams.arrived.appendleft)
+
+    def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
+        is_open = bool(self._streams.open)  # This must be read first, or the last item is missed.
+        move_first(self._streams.arrived, offered)
+        if offered:
+            return offered[0].read()
+        if not is_open:
+            raise stop
+        if not self._reads_ahead:
+            on_io_thread(self._streams.ask)
+        raise NothingYet
+
+    def _late(self) -> Promise:
+        late = self._streams.open
+        if not late:  # The last stream has ended just as the time ran out.
+            look_again = Promise()
+            look_again.succeed()
+            return look_again
+        error = DeadlineError(
+            f"{self._channel.opening.request} had no item for {self._channel.timeout:g} s, and "
+            f"{name_ranks(late)} had not closed it. The root must close it too before its "
+            "iteration can end.",
+            ranks=late,
+        )
+        return self._channel.explained(error)
+
+    # The rest runs on the I/O thread.
+
+    def _start(self) -> None:
+        running = tasks.start(self._channel.control, str(self._channel.opening.request), self._run)
+        running.ignore()
+        running.listen(partial(self._on_ended, running))
+
+    async def _run(self) -> None:
+        await tasks.run_first(self._streams.run(self._receive), self._watch_opening())
+
+    async def _receive(self, ranks: frozenset[int]) -> Outcome:
+        action = Receive(None, needs=ranks)
+        call = self._channel.call("collector.next", action, results.ONE_WITH_SOURCE, math.inf)
+        return await channel_port.complete(self._channel, call)
+
+    async def _watch_opening(self) -> None:
+        """Return only if the opening fails for good."""
+        await tasks.when_done(self._channel.opening)
+        outcome = self._channel.opening.outcome
+        assert outcome
+        if self._channel.error():
+            self._streams.end(outcome)
+            return
+        if outcome.failed:  # The late ranks may still come.
+            self._streams.add(outcome)
+        await tasks.forever()
+
+    def _on_ended(self, running: Promise) -> None:
+        if running.outcome and running.outcome.failed:
+            self._streams.end(running.outcome)
