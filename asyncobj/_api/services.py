@@ -11,6 +11,7 @@ from asyncobj._api import actions, checks, sessions
 from asyncobj._api.handle import ChannelBase, Handle, handle_for
 from asyncobj._api.turn import OpeningTurn
 from asyncobj._call import results
+from asyncobj._call.call import Call
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._call.session import Session
@@ -31,6 +32,7 @@ def collector(
     channel: ChannelBase, root: int, max_buffered: int | None, timeout: Timeout
 ) -> Collector[Any]:
     turn = OpeningTurn(channel, "collector")
+    ends = None
     try:
         session = turn.open_for_service()
         bound = (
@@ -39,13 +41,20 @@ def collector(
         context = actions.new_context(turn.handle, session, "collector", bound)
         rank = checks.index(root, "root", session.size)
         action = Collective(operations.COLLECTOR, rank, opens=context)
-        opened = Subchannel(turn.commit(action, {}, results.NOTHING, timeout))
-        return Collector(Sender(opened), Reader(opened))
+        ends = _collector_ends(turn.commit(action, {}, results.NOTHING, timeout))
+        return Collector(*ends)
     except BaseException as error:
         turn.abandon(error)
         if turn.opening:  # The other ranks may have opened it, and would wait for this one.
-            Sender(Subchannel(turn.opening)).abort(error)
+            sender, reader = ends or _collector_ends(turn.opening)
+            sender.abort(error)
+            reader.discard(sender)
         raise
+
+
+def _collector_ends(opening: Call) -> tuple[Sender, Reader]:
+    opened = Subchannel(opening)
+    return Sender(opened), Reader(opened)
 
 
 def latest(channel: ChannelBase, root: int, timeout: Timeout) -> Latest[Any]:

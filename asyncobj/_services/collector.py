@@ -1,5 +1,6 @@
 """Collector: items from every rank, streamed to one, with no agreement on how many."""
 
+import weakref
 from types import TracebackType
 from typing import Generic, TypeVar
 
@@ -17,7 +18,7 @@ class Collector(Generic[T]):
 
     Iteration, plain or `async`, yields `(rank, item)` in each rank's order, and ends when every
     rank has closed, the root included. On other ranks it yields nothing. A `with` block closes and
-    waits.
+    waits. Once the root has dropped it, unread and later items are discarded.
 
     Example:
         >>> with Channel().collector() as collector:
@@ -31,6 +32,7 @@ class Collector(Generic[T]):
         self._sender = sender
         self._reader = reader
         self._closing: Future[None] = future_of(sender.all_sent)
+        weakref.finalize(self, reader.discard, sender).atexit = False
         reader.start()
 
     @eager

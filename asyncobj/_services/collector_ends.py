@@ -10,14 +10,23 @@ from typing import cast
 
 from asyncobj._call import results
 from asyncobj._call.call import Call
+from asyncobj._call.loading import END
 from asyncobj._call.promise import Outcome, Promise, hand_over
 from asyncobj._errors import ClosedError, DeadlineError, name_ranks
-from asyncobj._protocol.requests import Failure, Receive, Send
+from asyncobj._protocol.requests import Failure, Receive, Request, Send
 from asyncobj._runtime.failures import clone, describe
 from asyncobj._services import channel_port, tasks
 from asyncobj._services.streams import Streams
 from asyncobj._services.subchannel import Subchannel
 from asyncobj._services.waiting import Changes, NothingYet, move_first, on_io_thread
+
+
+def _end_or_nothing(_: Request, contents: results.Objects) -> Outcome:
+    ((src, content),) = contents.items()
+    return Outcome((src, END if content == b"" else None))
+
+
+_ENDS_ONLY = results.Builder(_end_or_nothing, decodes=False)
 
 
 class Sender:
@@ -63,11 +72,16 @@ class Sender:
         if self.is_closed:
             return
         channel = self._channel
-        self.all_sent.ignore()
         if not channel.error():
             failure = Failure(channel.session.rank, describe(error))
             channel.notify("collector.close", Send(channel.root), failure)
-        self.close()
+        self.close_unwatched()
+
+    def close_unwatched(self) -> None:
+        """Close on behalf of a program that has no future with which to read a failure."""
+        if not self.is_closed:
+            self.all_sent.ignore()
+            self.close()
 
     def _unfinished_sends(self) -> list[Call]:
         calls = self._channel.session.transport.pending.copy().values()
@@ -101,10 +115,18 @@ class Reader:
         self._is_root = channel.session.rank == channel.root
         size = channel.session.size if self._is_root else 0
         self._streams = Streams(size, self._reads_ahead, self._changes.announce)
+        self._has_started = False
 
     def start(self) -> None:
         if self._is_root:
             on_io_thread(self._start)
+
+    def discard(self, own: Sender) -> None:
+        """The program can read no more, so keep no item, now or later. A finalizer calls this."""
+        if self._is_root and not self._channel.opening.is_inherited():
+            self._streams.arrived.clear()  # The items' own finalizers stay off the I/O thread.
+            if self._streams.open:
+                on_io_thread(partial(self._discard, own))
 
     def next(self) -> object:
         attempt = partial(self._attempt, StopIteration)
@@ -144,7 +166,15 @@ class Reader:
 
     # The rest runs on the I/O thread.
 
+    def _discard(self, own: Sender) -> None:
+        self._start()
+        self._streams.discard()
+        own.close_unwatched()  # Otherwise the task would wait for the root's own stream for ever.
+
     def _start(self) -> None:
+        if self._has_started:
+            return
+        self._has_started = True
         running = tasks.start(self._channel.control, str(self._channel.opening.request), self._run)
         running.ignore()
         running.listen(partial(self._on_ended, running))
@@ -153,8 +183,11 @@ class Reader:
         await tasks.run_first(self._streams.run(self._receive), self._watch_opening())
 
     async def _receive(self, ranks: frozenset[int]) -> Outcome:
-        action = Receive(None, needs=ranks)
-        call = self._channel.call("collector.next", action, results.ONE_WITH_SOURCE, math.inf)
+        is_discarding = self._streams.is_discarding
+        builder = _ENDS_ONLY if is_discarding else results.ONE_WITH_SOURCE
+        call = self._channel.call("collector.next", Receive(None, needs=ranks), builder, math.inf)
+        if is_discarding:
+            call.ignore()
         return await channel_port.complete(self._channel, call)
 
     async def _watch_opening(self) -> None:

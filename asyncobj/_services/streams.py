@@ -29,6 +29,7 @@ class Streams:
         # open, and after that no entry, has missed none.
         self.open = frozenset(range(size))
         self.arrived: deque[Promise] = deque()  # Each is done, with an item or an error.
+        self.is_discarding = False
         self._reads_ahead = reads_ahead
         self._on_change = on_change
         self._is_asked = False
@@ -45,7 +46,15 @@ class Streams:
         self._is_asked = not self.arrived
         self._changed.notify()
 
+    def discard(self) -> None:
+        """Nobody will read any more. Go on receiving, so that the senders' puts succeed."""
+        self.is_discarding = self._reads_ahead = True
+        self.arrived.clear()
+        self._changed.notify()
+
     def add(self, outcome: Outcome) -> None:
+        if self.is_discarding:
+            return
         # The receive itself would keep the item's pickle alive beside the item.
         entry = Promise()
         entry.settle(outcome)

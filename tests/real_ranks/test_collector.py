@@ -8,10 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError, MismatchError, PeerLostError, RemoteError
+from tests.support.memory import python_bytes
 from tests.support.objects import Unloadable, Unpicklable, assert_same, sample
-from tests.support.private import ignore
-from tests.support.ranks import die, on_ranks, post, until
+from tests.support.private import ignore, mail_bytes, service_tasks, unread_items
+from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
 def items_of(rank):
@@ -194,3 +196,56 @@ def test_threads_may_share_the_iteration(rank, size, max_buffered):
     with ThreadPoolExecutor(3) as pool:
         items = [item for taken in pool.map(list, [collector] * 3) for _, item in taken]
     assert sorted(items) == list(range(1000 * (rank == 0)))
+
+
+class Counted:
+    loads = 0
+
+    def __init__(self, data):
+        self.data = data
+
+    def __setstate__(self, state):
+        Counted.loads += 1
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("max_buffered", [None, 2**22])
+@pytest.mark.parametrize("nbytes", [10**5, 10**6])
+@on_ranks(3)
+def test_a_collector_that_its_root_has_dropped_keeps_no_item(rank, size, nbytes, max_buffered):
+    channel, item, Counted.loads = Channel(timeout=20), Counted(bytes(nbytes)), 0
+    channel.all_gather(bytes(10**6)).wait()
+    with python_bytes() as held:
+        collector = channel.collector(max_buffered=max_buffered)
+        early = [collector.put(item) for _ in range(10**7 // nbytes if rank else 0)]
+        if rank == 0:
+            eventually(lambda: held() + mail_bytes() > min(10**7, (max_buffered or 2**30) / 2))
+            del collector
+            eventually(lambda: held() + mail_bytes() < 10**6)
+        torch.futures.wait_all(early)
+        channel.barrier().wait()
+        loads = Counted.loads
+        for _ in range(10**7 // nbytes if rank else 0):
+            collector.put(item).wait()
+        channel.barrier().wait()
+        if rank == 0:
+            eventually(lambda: held() + mail_bytes() < 10**6)
+            assert Counted.loads <= loads + 1  # One receive may have been posted before the drop.
+        channel.barrier().wait()
+        assert rank == 0 or collector.close().wait() is None
+    eventually(lambda: not service_tasks())
+
+
+@on_ranks(2)
+def test_a_group_that_closes_ends_the_iteration_after_the_items_in_hand(rank, size):
+    collector = Channel().collector()
+    if rank == 1:
+        collector.put("in hand").wait()
+        return until("closed")
+    eventually(lambda: unread_items(collector))
+    asyncobj.close()
+    assert next(collector) == (1, "in hand")
+    with pytest.raises(ClosedError):
+        next(collector)
+    assert list(collector) == []
+    post("closed")

@@ -104,3 +104,19 @@ def test_the_root_gets_each_ranks_items_in_order_and_then_its_end_or_its_loss():
                 assert len(got) >= len(put) or rank.rank in collection.lost
 
     for_each_seed(run, share=0.5)
+
+
+class DroppedCollection(Collection):
+    async def read(self):
+        for _ in range(self.random.randrange(4)):
+            await self.read_one()
+        self.streams.discard()
+
+
+def test_a_root_that_stops_reading_keeps_nothing_and_holds_up_no_put():
+    def run(seed):
+        collection = DroppedCollection(seed)
+        collection.run()
+        assert not collection.streams.arrived and not collection.streams.open
+
+    for_each_seed(run, share=0.2)

@@ -1,6 +1,8 @@
 """Measures the memory of this process, on Linux."""
 
+import contextlib
 import re
+import tracemalloc
 from pathlib import Path
 
 
@@ -10,6 +12,16 @@ def _status(field):
 
 def private_bytes():
     return _status("RssAnon")
+
+
+@contextlib.contextmanager
+def python_bytes():
+    """Give a function that says how many bytes Python has allocated in the block and still has."""
+    tracemalloc.start()
+    try:
+        yield lambda: tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
 
 
 def peak_rise(action):

@@ -120,6 +120,19 @@ def engine_entries():
     return sum(map(len, tables)) + len(_world_transport().pending)
 
 
+def mail_bytes():
+    """Count the messages that the default group holds here with no receive for them."""
+    return sum(_world_transport().engine.mailbox.held.copy().values())
+
+
+def service_tasks():
+    return len(_world_transport().control._tasks)
+
+
+def unread_items(collector):
+    return len(collector._reader._streams.arrived)
+
+
 def channels_with_limits():
     return len(_world_transport().engine.mailbox._contexts)
 
