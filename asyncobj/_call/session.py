@@ -12,7 +12,7 @@ from asyncobj._call.control import Control
 from asyncobj._call.write_order import WriteOrders
 from asyncobj._codec.dump import Capture
 from asyncobj._errors import PeerLostError
-from asyncobj._protocol.requests import Context, Contribution, Encoded, Request
+from asyncobj._protocol.requests import Context, Contribution, Encoded, Request, digest
 
 if TYPE_CHECKING:
     from asyncobj._call.call import Call
@@ -55,6 +55,9 @@ class Transport(abc.ABC):
     def configure(self, context: Context) -> None:  # noqa: B027
         """Apply a channel's limits before this rank has made a call on it."""
 
+    def discard(self, channel: int) -> None:  # noqa: B027
+        """Free what has come on a revoked channel and on its services, and whatever comes later."""
+
     def waiting_for(self, request: Request) -> set[int]:
         return set()
 
@@ -96,10 +99,11 @@ class Session:
         return [call for call in calls if call.request.context.name == name]
 
     def revoke(self, name: str, why: str, lost: list[int]) -> None:
-        """Fail a channel's pending and later calls, on this rank."""
+        """Fail a channel's pending and later calls on this rank, and free its messages."""
         self.revoked[name] = why, lost
         for call in self.calls_on(name):
             self.fail_if_revoked(call)
+        self.transport.discard(digest(name))
 
     def revoked_error(self, request: Request) -> PeerLostError | None:
         if request.context.name not in self.revoked:

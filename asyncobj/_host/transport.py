@@ -138,6 +138,9 @@ class HostTransport(Transport):
         if self._is_open:
             self._io.post(self._take_contexts)
 
+    def discard(self, channel: int) -> None:
+        self.when_open(partial(self._discard, channel), lambda: None)
+
     def waiting_for(self, request: Request) -> set[int]:
         return self.engine.waiting_for(request) if self._is_open else set()
 
@@ -263,6 +266,11 @@ class HostTransport(Transport):
         while self._contexts:
             _, context = self._contexts.popitem()
             self.engine.mailbox.configure(context)
+            self.apply_soon()
+
+    def _discard(self, channel: int) -> None:
+        if self._is_open:
+            self.engine.discard(channel)
             self.apply_soon()
 
     def _start(self, ticket: Ticket) -> None:

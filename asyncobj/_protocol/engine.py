@@ -18,7 +18,7 @@ from asyncobj._protocol.mailbox import Mailbox
 from asyncobj._protocol.matching import Posted
 from asyncobj._protocol.outbox import Outbox, envelope_of
 from asyncobj._protocol.requests import Collective, Content, Contribution, Request, Send
-from asyncobj._protocol.shared import SharedState, number_channel
+from asyncobj._protocol.shared import SharedState, number_channel, numbers_of
 from asyncobj._protocol.tickets import Ticket
 
 
@@ -86,6 +86,14 @@ class Engine:
             self.outbox.withdraw(request, request.action)
         else:
             self.collectives.withdraw(request)
+
+    def discard(self, channel: int) -> None:
+        """This rank makes no more calls on a channel, or on those opened from it."""
+        numbers = numbers_of(channel)
+        self.mailbox.discard(numbers)
+        for number, table in self.shared.tables.copy().items():
+            if number in numbers:
+                table.discard()
 
     def reads_log(self, peer: int) -> None:
         """A local rank reads this rank's log of sizes from now on."""

@@ -58,6 +58,7 @@ class Mailbox:
         self._wanted: dict[int, OrderedDict[Place, None]] = {}
         self._owed: Counter[int] = Counter()  # The credit to return, by peer.
         self._is_linked_to_all = False
+        self._discarded: set[range] = set()  # The channels on which nothing is kept.
 
     # Events
 
@@ -74,6 +75,18 @@ class Mailbox:
         else:
             self._named_contexts[context.number] = context
         self._accept_within_room(context.number)
+
+    def discard(self, channels: range) -> None:
+        """Drop the messages of these channels, now and as they come.
+
+        An offer gets no answer. Its sender must withdraw it, as it does when it revokes them too.
+        """
+        self._discarded.add(channels)
+        for address in self._matcher.addresses_with_messages(None):
+            if address[0] in channels:
+                for src in self._matcher.senders(address):
+                    for place in self._matcher.messages(address, src, None):
+                        self._drop(place)
 
     def watch_senders(self, posted: Posted) -> None:
         """Link to the ranks that a receive names, or else their deaths would go unnoticed."""
@@ -179,6 +192,9 @@ class Mailbox:
     def _on_arrival(self, place: Place) -> None:
         message = place.message
         channel, src = message.address[0], message.src
+        if self._is_discarded(place):
+            self._drop(place)
+            return
         self._changed[message.address, src] = None
         self._recount(place)
         if message.content is not None:
@@ -196,6 +212,8 @@ class Mailbox:
         matcher = self._matcher
         for _ in range(len(matcher.returned)):
             place = matcher.returned.popleft()
+            if self._is_discarded(place):
+                self._drop(place.successor[None])
             self._recount(place)
             self._recount(place.successor[None])
             self._changed[place.message.address, place.message.src] = None
@@ -222,6 +240,22 @@ class Mailbox:
         self._receives.pop(posted.request, None)
         self._fetching.discard(posted.request)
         self._changed[posted.address, posted.src] = None
+
+    def _is_discarded(self, place: Place) -> bool:
+        if not self._discarded:
+            return False
+        return any(place.message.address[0] in channels for channels in self._discarded)
+
+    def _drop(self, place: Place) -> None:
+        """This may be repeated. An object that is on its way is dropped once it has come."""
+        message = place.message
+        self._matcher.discard(place)
+        self._stop_wanting(place)
+        if not message.is_accepted:
+            self._incomplete.pop((message.src, message.number), None)
+        self._recount(place)
+        self._repay(message)  # A sender's credit serves all of its channels.
+        self._changed[message.address, message.src] = None
 
     # Losses
 

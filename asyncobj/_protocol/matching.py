@@ -194,7 +194,7 @@ class Matcher:
         self._unpost_if_ended(posted)
 
     def discard(self, place: Place) -> None:
-        """Drop a message whose object will never come. No receive can have claimed it."""
+        """Drop a message, unless a receive has claimed it."""
         place.claim.decide(None)
         self._finish_pair(place)
 
@@ -222,7 +222,7 @@ class Matcher:
         by_source = self._messages.by_address.get(address, {}).copy()
         return {src for src, queue in by_source.items() if src is not None and queue}
 
-    def addresses_with_messages(self, count: int) -> list[Address]:
+    def addresses_with_messages(self, count: int | None) -> list[Address]:
         return _atomic.front(self._messages.by_address, count)
 
     def addresses_with_receives(self) -> list[Address]:

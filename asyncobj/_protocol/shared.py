@@ -25,7 +25,6 @@ from asyncobj._protocol.requests import (
     Failure,
     Request,
     Send,
-    digest,
     signature,
 )
 from asyncobj._protocol.table import REMOTE, Table
@@ -125,7 +124,16 @@ class SharedState:
 
 def number_channel(opened: Context, channel: int, turn: int) -> None:
     """Number the channel that a collective opens. Its caller and the engine both do so."""
-    opened.number = digest(channel, turn)
+    opened.number = (channel + 1 + turn) % 2**63
+
+
+def numbers_of(channel: int) -> range:
+    """Return the numbers of a named channel and of those that its collectives open.
+
+    A rank can so tell whose a message is, even on a channel that it has yet to open. The names' own
+    numbers are 63-bit hashes, which lie far apart.
+    """
+    return range(channel, channel + 2**32)
 
 
 def own_sizes(

@@ -7,7 +7,7 @@ verdict depends on the rows alone. So a waiter, an event loop and the I/O thread
 and whichever comes first ends the call.
 
 Who may touch what: any thread may call `file`, `verdict` and `missing`. Only the engine's thread
-calls `refuse_from` and `forget_first`, which are all that ever takes something away.
+calls `refuse_from`, `forget_first` and `discard`, which are all that ever takes something away.
 """
 
 import math
@@ -69,6 +69,7 @@ class Table:
         self.rows: dict[int, Row] = {}  # By turn.
         self.first_kept = 0  # The rows before this turn have been judged and forgotten.
         self.first_refused: float = math.inf  # No turn from this one on can succeed.
+        self._is_discarded = False
         self._rank = rank
         # No turn before this one is a mismatch. A slow thread may put back an earlier value, which
         # is still true, and only makes the next thread judge some rows again.
@@ -79,7 +80,7 @@ class Table:
         self.rows.setdefault(turn, {})[sender] = frame
         # This may be a repeat of a frame whose row is forgotten. Checking first would leave the row
         # behind if `forget_first` came between the check and the filing.
-        if turn < self.first_kept:
+        if turn < self.first_kept or self._is_discarded:
             self.rows.pop(turn, None)
 
     def verdict(self, turn: int, width: int) -> Verdict | None:
@@ -112,6 +113,11 @@ class Table:
 
     def refuse_from(self, turn: int) -> None:
         self.first_refused = min(self.first_refused, turn)
+
+    def discard(self) -> None:
+        """Keep no row, now or later. No call of this rank's may be waiting for one."""
+        self._is_discarded = True
+        self.rows.clear()
 
     def forget_first(self) -> None:
         """Drop the oldest row. Its turn must have been judged no mismatch, or else refused."""

@@ -216,6 +216,7 @@ def test_a_collector_that_its_root_has_dropped_keeps_no_item(rank, size, nbytes,
     channel, item, Counted.loads = Channel(timeout=20), Counted(bytes(nbytes)), 0
     channel.all_gather(bytes(10**6)).wait()
     with python_bytes() as held:
+        channel.barrier().wait()  # Nothing is put until the root is counting.
         collector = channel.collector(max_buffered=max_buffered)
         early = [collector.put(item) for _ in range(10**7 // nbytes if rank else 0)]
         if rank == 0:

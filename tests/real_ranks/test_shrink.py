@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -13,7 +14,9 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import AsyncObjError, Channel, DeadlineError, PeerLostError
+from tests.support.memory import python_bytes
 from tests.support.objects import assert_same
+from tests.support.private import ignore, mail_bytes
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
@@ -214,3 +217,29 @@ def test_without_the_store_every_rank_gets_an_error(rank, size):
         channel.recv(0).wait()
     with pytest.raises(AsyncObjError, match="needs the group's store"):
         channel.shrink(timeout=3600).wait()
+
+
+@pytest.mark.parametrize("way", ["send", "collector that is not open here", "broadcast"])
+@on_ranks(2, machines="0")
+def test_what_the_old_channel_had_not_received_is_freed(rank, size, way):
+    channel, other = Channel(timeout=20), Channel(name="other", timeout=20)
+    with python_bytes() as held:
+        other.barrier().wait()  # Nothing is sent until rank 0 is counting.
+        if rank == 1:
+            if way == "send":
+                send = partial(channel.send, peer=0)
+            elif way == "broadcast":
+                send = partial(channel.broadcast, root=1)
+            else:
+                send = channel.collector().put
+            for _ in range(100):
+                ignore(send(bytes(10**5)))
+            other.send("kept", 0).wait()
+        else:
+            eventually(lambda: held() > 10**7)
+        other.barrier().wait()
+        survivors = channel.shrink().wait()
+        if rank == 0:
+            eventually(lambda: held() < 10**6 and mail_bytes() < 1000)
+            assert other.recv(1).wait() == "kept"
+    survivors.barrier().wait()

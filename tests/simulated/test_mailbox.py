@@ -8,6 +8,7 @@ from asyncobj import DeadlineError, PeerLostError, RemoteError
 from asyncobj._protocol import operations
 from asyncobj._protocol.outbox import MESSAGE_OVERHEAD
 from asyncobj._protocol.requests import Collective, Context, Receive, Send
+from asyncobj._protocol.shared import number_channel
 from tests.simulated.seeds import for_each_seed, random_simulation
 from tests.support.simulator import Call
 
@@ -111,3 +112,36 @@ class Traffic:
 
 def test_every_message_is_delivered_once_and_in_order():
     for_each_seed(lambda seed: Traffic(seed).run())
+
+
+def test_a_discarded_channel_keeps_nothing_and_returns_its_credit():
+    def run(seed):
+        sim = random_simulation(seed, seed % 3 + 1)
+        random, root = sim.random, sim.ranks[0]
+        bound, opened = random.choice([2000, 2**30]), Context("", 0, math.inf, math.inf, True)
+        number_channel(opened, 5, turn=3)
+        ended, other = Context("", 5, math.inf, bound), Context("", 2**40, math.inf, 2**30)
+        for rank in sim.ranks:
+            rank.start(Call(rank, Collective(operations.BARRIER), context=other))
+        sim.run()
+        for rank in sim.ranks:
+            for _ in range(20):
+                nbytes, context = random.choice([0, LARGE]), random.choice([ended, opened])
+                call = Call(rank, Send(0, random.randrange(2)), nbytes=nbytes, context=context)
+                sim.at(sim.now + random.random() * 0.05, partial(rank.start, call))
+            sim.at(sim.now + 0.02, partial(rank.start, Call(rank, Send(0), context=other)))
+        receive = root.start(Call(root, Receive(None), context=ended))
+        moment = sim.now + random.random() * 0.06
+        sim.at(moment + random.choice([-0.001, 0.001]), partial(root.withdraw, receive))
+        sim.at(moment, partial(root.handle, root.engine.discard, 5))
+        sim.run()
+        kept = [root.start(Call(root, Receive(rank.rank), context=other)) for rank in sim.ranks]
+        sim.run()
+        assert all(isinstance(call.outcome, dict) for call in kept)
+        mailbox = root.engine.mailbox
+        assert not (root.has_mail_left() or mailbox.held or mailbox._incomplete or mailbox._wanted)
+        for rank in sim.ranks:
+            repaid = rank.shared.credit_returned.get(0, 0) + mailbox._owed[rank.rank]
+            assert repaid == rank.shared._send_order(0).credit_spent()
+
+    for_each_seed(run, share=0.3)
