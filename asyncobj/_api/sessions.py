@@ -40,6 +40,7 @@ def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Sessio
     transport = group_transport(group) if group and kind == "group" else HostTransport(group)
     rank, size, is_default = transport.rank, transport.size, group in (None, dist.group.WORLD)
     session = Session(transport, rank, size, kind, why, is_default, id(group), range(size))
+    disconnect = None
     if group is not None:
         if jobs.is_registered(group):
             session.global_ranks = dist.get_process_group_ranks(group)
@@ -48,11 +49,13 @@ def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Sessio
             session.origin, session.is_default, _, session.global_ranks, session.group_timeout = (
                 shrunk
             )
+            # The program cannot reach this group, and so cannot give it a second channel.
+            disconnect = partial(_disconnect, session)
         finalizer = weakref.finalize(group, _retire, session)
         finalizer.atexit = False
         session.unwatch = finalizer.detach
     if transport.control:
-        session.standing = Standing(session, transport.control)
+        session.standing = Standing(session, transport.control, disconnect)
     return session
 
 
@@ -196,6 +199,17 @@ def _retire(session: Session) -> None:
     workers.submit_blocking(partial(_end, {session}, math.inf, is_awaited, store_lives_on=False))
 
 
+def _disconnect(session: Session) -> None:
+    """Close a session's connections. It stays registered, so that it refuses later calls."""
+
+    def finish() -> None:
+        session.transport.wait_until_closed(store_lives_on=True)
+        _fail_pending(session)
+
+    session.transport.begin_closing(EXIT_TIMEOUT, exits=False)
+    workers.submit_blocking(finish)
+
+
 def _is_owed(call: Call) -> bool:
     """Return whether other ranks count on a call, as they do on all but an unmatched receive."""
     is_unmatched = isinstance(call.request.action, Receive) and call.phase == "sizes"
@@ -247,6 +261,10 @@ def _forget(session: Session, store_lives_on: bool) -> None:
     session.transport.wait_until_closed(store_lives_on)
     shared(_Registry).forget(session)
     shared(_Registry).retired.discard(session)
+    _fail_pending(session)
+
+
+def _fail_pending(session: Session) -> None:
     for call in session.transport.pending.copy().values():
         call.deliver(call.closed_error())
 

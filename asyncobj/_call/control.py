@@ -29,6 +29,7 @@ class Control(Protocol):
     # By topic. Each takes the sender and the data of a notice.
     listeners: dict[int, Callable[[int, bytes], None]]
     closers: dict[object, Callable[[], object]]  # These are called when the transport closes.
+    closed_error: Callable[[str], Exception]  # For a task, by its name, that closing has ended.
     explain: Explain  # This finds more text for a deadline's error or a warning.
 
     def run(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:

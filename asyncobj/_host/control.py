@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from asyncobj._call.control import Explain, Reach
+from asyncobj._errors import ClosedError
 from asyncobj._host.connect import listener
 from asyncobj._host.connect.connector import Connector
 from asyncobj._protocol.agreement import Loss
@@ -40,6 +41,7 @@ class HostControl:
         self.listeners: dict[int, Callable[[int, bytes], None]] = {}
         self.closers: dict[object, Callable[[], object]] = {}
         self.explain: Explain = _explain_nothing
+        self.closed_error: Callable[[str], Exception] = _closed_error
         self.run = owner.when_open
         self._owner = owner
         self._connector = connector
@@ -102,6 +104,10 @@ class HostControl:
         if self._connector:
             return self._connector.subgroup(name, members)
         return dist.ProcessGroup(dist.HashStore(), 0, 1)
+
+
+def _closed_error(name: str) -> Exception:
+    return ClosedError(f"{name} was unfinished when its group closed")
 
 
 def _explain_nothing(_: Lateness, done: Callable[[str], object]) -> None:

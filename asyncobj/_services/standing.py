@@ -3,17 +3,19 @@
 Who may touch what: any thread may call `stacks` and `shrink`. The rest is for the I/O thread.
 """
 
+import asyncio
 import json
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from asyncobj._call.control import Control
+from asyncobj._call.control import Control, Reach
 from asyncobj._call.promise import Promise
 from asyncobj._call.session import Session
-from asyncobj._errors import DeadlineError, name_ranks, with_more
+from asyncobj._errors import DeadlineError, PeerLostError, name_ranks, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import digest
 from asyncobj._runtime import threads
@@ -21,16 +23,27 @@ from asyncobj._services import shrinking, stacks, tasks
 
 _REVOKE_TOPIC = 2
 _MAX_LISTED = 20
+_CHECK_EVERY = 0.2
 
 Adopt = Callable[[dist.ProcessGroup, list[int]], object]
 
 
+class _Survivors(NamedTuple):
+    group: dist.ProcessGroup
+    ranks: list[int]
+
+
 class Standing:
-    def __init__(self, session: Session, control: Control) -> None:
+    def __init__(
+        self, session: Session, control: Control, disconnect: Callable[[], object] | None
+    ) -> None:
+        """A session that can have only one channel gives `disconnect`, to call once that ends."""
         self._session = session
         self._control = control
+        self._disconnect = disconnect
+        self._is_disconnected = False
         self._stacks = stacks.Stacks(control, threads.describe_main, self._describe)
-        self._groups: dict[str, dist.ProcessGroup] = {}  # Of the survivors, by channel name.
+        self._survivors: dict[str, _Survivors] = {}  # By channel name.
         control.listeners[stacks.TOPIC] = self._stacks.on_notice
         control.listeners[_REVOKE_TOPIC] = self._on_revoke
         control.explain = self._explain
@@ -42,7 +55,20 @@ class Standing:
         """The promise gets what `adopt` makes of the survivors' group and their ranks here."""
         # The task begins later, and this thread's next call on the channel must fail already.
         self._session.revoked.setdefault(name, _revocation(self._control.rank, []))
-        return tasks.start(self._control, "shrink", partial(self._shrink, name, timeout, adopt))
+        promise = Promise()  # It shares its failure with `running`, which logs it if it is unread.
+        running = tasks.start(self._control, "shrink", partial(self._shrink, name, timeout, adopt))
+
+        def conclude() -> None:
+            assert running.outcome
+            # An earlier call may have closed the connections at any point of this one.
+            if running.outcome.failed and self._is_disconnected:
+                running.ignore()
+                promise.succeed(adopt(*self._survivors[name]))
+            else:
+                promise.settle(running.outcome)
+
+        running.listen(conclude)
+        return promise
 
     async def _collect(self, ranks: Iterable[int], timeout: float) -> dict[int, str | None]:
         await self._require_open("stacks", timeout)
@@ -59,9 +85,25 @@ class Standing:
         except DeadlineError as error:
             places = await self._stacks.explain(Lateness(set(error.ranks), timeout))
             raise with_more(error, places) from None
-        if name not in self._groups:
-            self._groups[name] = control.subgroup(journal, members)
-        return adopt(self._groups[name], members)
+        if name not in self._survivors:
+            self._survivors[name] = _Survivors(control.subgroup(journal, members), members)
+            control.spawn(self._disconnect_if_unused(name, notifier.told.difference(members)))
+        return adopt(*self._survivors[name])
+
+    async def _disconnect_if_unused(self, name: str, left_out: set[int]) -> None:
+        if self._disconnect is None:
+            return
+        # The notice to a rank that was left out has gone only once there is a link to it.
+        while {self._control.reach(rank) for rank in left_out} - {Reach.LINKED, Reach.LOST}:
+            await asyncio.sleep(_CHECK_EVERY)
+        why, lost = self._session.revoked[name]
+
+        def closed_error(what: str) -> Exception:
+            return PeerLostError(f"{what} has failed, since {why}", ranks=lost)
+
+        self._control.closed_error = closed_error
+        self._is_disconnected = True
+        self._disconnect()
 
     async def _require_open(self, name: str, timeout: float) -> None:
         if not await self._control.wait_until_open(timeout):

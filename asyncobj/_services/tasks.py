@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from asyncobj._call.control import Control
 from asyncobj._call.promise import Promise, call_on
-from asyncobj._errors import AsyncObjError, ClosedError
+from asyncobj._errors import AsyncObjError
 from asyncobj._runtime.failures import clone, detach
 from asyncobj._runtime.io_thread import is_io_thread
 
@@ -27,12 +27,12 @@ def start(control: Control, name: str, main: Callable[[], Coroutine[Any, Any, ob
     """Run `main` as a task, and return a promise of what it returns or raises.
 
     If the group closes first, the task is cancelled or never begins, and the promise fails with
-    `ClosedError`. A failure that nobody reads is logged under `name`.
+    `control.closed_error`. A failure that nobody reads is logged under `name`.
     """
     promise = Promise(name)
 
     def fail_as_closed() -> None:
-        promise.fail(ClosedError(f"{name} was unfinished when its group closed"))
+        promise.fail(control.closed_error(name))
 
     async def run() -> None:
         try:

@@ -243,3 +243,60 @@ def test_what_the_old_channel_had_not_received_is_freed(rank, size, way):
             eventually(lambda: held() < 10**6 and mail_bytes() < 1000)
             assert other.recv(1).wait() == "kept"
     survivors.barrier().wait()
+
+
+@on_ranks(3, machines="001")
+def test_shrinking_again_and_again_takes_no_more_descriptors(rank, size):
+    def use(channel):
+        assert channel.all_gather(rank).wait() == [0, 1, 2]
+        for peer in range(size):
+            channel.send(rank, peer)
+        assert [channel.recv(peer).wait() for peer in range(size)] == [0, 1, 2]
+        dist.barrier()
+
+    channels, process = [Channel(timeout=20)], psutil.Process()
+    for number in range(8):
+        use(channels[-1])
+        if number == 1:
+            before = process.num_fds()
+        channels.append(channels[-1].shrink().wait())
+    use(channels[-1])
+    # Rank 0 has the store's ends of the others' connections too.
+    eventually(lambda: process.num_fds() <= before + 3)
+    assert Channel(name="other").all_gather(rank).wait() == [0, 1, 2]
+
+    old = channels[1]
+    for future in (old.barrier(), old.recv(0), old.stacks(), old.latest().get()):
+        assert isinstance(future.exception(20), PeerLostError)
+    with pytest.raises(PeerLostError):
+        next(old.collector(root=rank))
+    with pytest.raises(PeerLostError):
+        old.map(abs, [1]).wait()
+    use(channels[-2].shrink().wait())
+    assert old.pending() == []
+
+
+@pytest.mark.parametrize("has_links", [False, True])
+@on_ranks(3, fresh=True, hosts_store=False)
+def test_a_rank_that_is_left_out_of_a_second_shrink_is_told(rank, size, has_links):
+    channel = Channel(timeout=30).shrink().wait()
+    if has_links:
+        channel.barrier().wait()
+    if rank == 1:
+        waiting = channel.recv(1)
+        post("pid", os.getpid())
+        os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(PeerLostError, match="has called shrink"):
+            waiting.wait()
+        with pytest.raises(PeerLostError, match="left rank 1 out"):
+            channel.shrink().wait()
+        return post("told")
+    sleeper = psutil.Process(int(until("pid")))
+    eventually(lambda: sleeper.status() == psutil.STATUS_STOPPED)
+    Channel(name="aside").send(None, 2 - rank), Channel(name="aside").recv(2 - rank).wait()
+    survivors = channel.shrink(timeout=0.5).wait()
+    assert survivors.all_gather(rank).wait() == [0, 2]
+    sleeper.resume()
+    until("told")
+    eventually(lambda: isinstance(channel.stacks([0]).exception(), PeerLostError))
+    assert survivors.all_gather(rank).wait() == [0, 2]
