@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError, PeerLostError
+from tests.support.descriptors import no_free_descriptors
 from tests.support.objects import Unpicklable, assert_same, sample
 from tests.support.private import (
     addresses,
@@ -353,15 +354,6 @@ def test_a_receiver_that_is_really_out_of_memory(rank, size):
     else:
         assert future.wait() == rank + 1
     assert channel.all_gather(rank).wait() == [0, 1, 2]
-
-
-@contextlib.contextmanager
-def no_free_descriptors():
-    """The limit is so low that no descriptor which another thread closes can be used again."""
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("has_io_thread", [False, True])

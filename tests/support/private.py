@@ -18,7 +18,7 @@ from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
 from asyncobj._host import polling, spinning
-from asyncobj._host.connect import addresses, listener, turns
+from asyncobj._host.connect import addresses, directory, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
 from asyncobj._protocol.requests import Collective, Send, inline_limit
@@ -39,6 +39,20 @@ def own_endpoint():
 def published_turns(store, rank):
     key = f"asyncobj/{rank}"
     return addresses.Endpoint.decode(store.get(key)).turns if store.check([key]) else {}
+
+
+def fail_store_jobs(count):
+    """Make the next jobs on the store fail. Return a list with an entry for each that is to."""
+    failures, real = [None] * count, directory.Directory._run
+
+    def run(*args):
+        if failures:
+            failures.pop()
+            raise dist.DistStoreError("it is out of order for now")
+        return real(*args)
+
+    directory.Directory._run = run
+    return failures
 
 
 def socket_to(peer):

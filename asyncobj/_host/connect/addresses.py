@@ -12,6 +12,7 @@ import psutil
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 
 from asyncobj._compat import system
+from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol.collectives import MACHINE_ID_BYTES
 from asyncobj._runtime.process import shared
 
@@ -134,6 +135,7 @@ def _address_towards(name: str) -> str:
             with socket.socket(family, kind) as probe:
                 probe.connect(address)  # This picks a route and sends nothing.
                 return str(probe.getsockname()[0])
-        except OSError:
-            continue
+        except OSError as error:
+            if is_shortage(error):  # Otherwise this rank would listen on loopback for good.
+                raise
     return "127.0.0.1"  # Gloo does the same.

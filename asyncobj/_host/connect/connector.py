@@ -7,7 +7,6 @@ only be late, so a dial goes on until there is evidence that it is hopeless.
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import math
 import os
 import socket
@@ -21,6 +20,7 @@ from asyncobj._host.connect import addresses, jobs, listener
 from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._host.connect.directory import Directory
 from asyncobj._host.connect.listener import Hello, Listener
+from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol import wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.link_frames import Goodbye
@@ -74,7 +74,7 @@ class Connector:
                 raise OSError("its group has been destroyed")
             self._listener = listener.listener_on(addresses.choose_host(store))
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
+            if is_shortage(error):
                 raise
             self._listen_error = f"this rank cannot listen: {error}"
         else:
@@ -150,9 +150,12 @@ class Connector:
     async def _dial(self, peer: int) -> None:
         now = asyncio.get_running_loop().time
         pause, give_up_at, probe_at = 0.002, math.inf, now() + _PROBE_EVERY / 4
-        loss = None
+        loss, had_no_store = None, False
         while True:
             trouble = await self._try_every_endpoint(peer)
+            if had_no_store and not self.directory.error:  # The evidence may have been only that.
+                loss, give_up_at = None, math.inf
+            had_no_store = bool(self.directory.error)
             loss = self._death_of(peer) or trouble or loss
             if loss:
                 is_dead = loss.cause is Cause.DIED and self._global_ranks[peer] in self.job.deaths
@@ -199,7 +202,7 @@ class Connector:
         try:
             await self._greet(peer, endpoint)
         except (OSError, asyncio.TimeoutError) as error:
-            if await self._is_hopeless(peer, endpoint, error):
+            if not is_shortage(error) and await self._is_hopeless(peer, endpoint, error):
                 return _unreachable(self._rank, peer, endpoint, error)
         return None
 
@@ -240,8 +243,9 @@ class Connector:
                     return
             except _NoSuchGroupError:
                 raise
-            except (OSError, asyncio.TimeoutError):
-                continue
+            except (OSError, asyncio.TimeoutError) as error:
+                if is_shortage(error):  # A worse route would stay after the shortage has passed.
+                    raise
         await self._greet_by(last, peer, endpoint)
 
     async def _greet_by(

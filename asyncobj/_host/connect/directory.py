@@ -3,12 +3,17 @@
 Store calls can block, so they run on workers, one at a time for all groups, and none waits for a
 key. Endpoints use only `set`, `get` and `check`, which every store has. Keys outlive a `close`, a
 re-init or a restart, so any endpoint or journal may be stale.
+
+No failure is final. A job waits out a shortage of descriptors. Any other error fails that job
+alone, and the next one begins with a new client.
+
+Who may touch what: the I/O thread submits jobs, and any thread may read `error` and let the store
+go. The client and what has been published belong to the job that is running.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
-import errno
 import itertools
 import os
 import socket
@@ -21,6 +26,7 @@ from torch.distributed import Store, TCPStore
 
 from asyncobj._host.connect import addresses
 from asyncobj._host.connect.addresses import Endpoint
+from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._runtime.io_thread import RETRY_AFTER
 from asyncobj._runtime.process import shared
 from asyncobj._runtime.workers import SerialQueue
@@ -38,27 +44,32 @@ class _StoreQueue(SerialQueue):
 class Directory:
     def __init__(self, store: Store, rank: int, size: int) -> None:
         self.store: Store | None = store
-        self.error: str | None = None  # This is set for good once the store has failed.
+        self.error: str | None = None  # Why the last job has failed, if it has.
         self.garbled: dict[int, str] = {}  # What is wrong with a rank's key, as last read.
         self.journal_keys: dict[str, str] = {}  # By name.
         self._client: Any = None  # Torch's stubs for stores lack `clone` and admit no bytes.
         self._rank = rank
         self._size = size
         self._published = b""
+        self._unpublished: bytes | None = None  # What is to replace that.
+        self._is_let_go = False
         self._has_turns = False
         self._in_use = threading.Lock()
 
     def publish(self, endpoint: Endpoint) -> None:
         text = endpoint.encode()
         self._has_turns = bool(endpoint.turns)
-        self._submit(lambda: self._replace(text))
+        self._submit(lambda: None, publishes=text)
 
     async def read(self, ranks: Sequence[int]) -> dict[int, Endpoint]:
         """Return the endpoints that exist. There are none if the store has failed."""
         return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
 
     async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str]:
-        """Add lines to a journal in one step, and return all of its lines, or raise OSError."""
+        """Add lines to a journal in one step, and return all of its lines, or raise OSError.
+
+        If the store fails halfway and is tried again, the lines may be added twice.
+        """
         journal = await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
         if journal is None:
             raise OSError(self.error)
@@ -70,20 +81,24 @@ class Directory:
         # a store is gone, as rank 0's often is by the end of a job.
         agent_has_store = os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if self._has_turns and (store_lives_on or agent_has_store):
-            concurrent.futures.wait([self._submit(lambda: self._replace(b""))], _STORE_WAIT)
+            concurrent.futures.wait([self._submit(lambda: None, publishes=b"")], _STORE_WAIT)
         self.let_go()
 
     def let_go(self) -> None:
         """Drop the store on this thread, so that its file or port is free for the next group."""
-        self.error = self.error or "its group has been destroyed"
+        self._is_let_go = True
         if self._in_use.acquire(timeout=_STORE_WAIT):
             self._in_use.release()
         self.store = self._client = None
 
-    def _submit(self, job: Callable[[], T]) -> "concurrent.futures.Future[T | None]":
+    def _submit(
+        self, job: Callable[[], T], publishes: bytes | None = None
+    ) -> "concurrent.futures.Future[T | None]":
         result: concurrent.futures.Future[T | None] = concurrent.futures.Future()
 
         def run() -> None:
+            if publishes is not None:
+                self._unpublished = publishes
             if result.set_running_or_notify_cancel():
                 value = self._attempt(job)
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -94,16 +109,28 @@ class Directory:
 
     def _attempt(self, job: Callable[[], T]) -> T | None:
         with self._in_use:
-            while self.error is None and self.store is not None:
+            while not self._is_let_go:
                 try:
-                    self._client = self._client or _own_client(self.store)
-                    return job()
+                    value = self._run(job)
                 except Exception as error:
-                    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-                        time.sleep(RETRY_AFTER)  # The process may have descriptors again soon.
-                    else:
-                        self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+                    if is_shortage(error):
+                        time.sleep(RETRY_AFTER)
+                        continue
+                    self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
+                    self._client = None
+                    return None
+                self.error = None
+                return value
+            self.error = "its group has been destroyed"
             return None
+
+    def _run(self, job: Callable[[], T]) -> T:
+        self._client = self._client or _own_client(self.store)
+        # Nobody waits for a `publish`, so one that has failed is left to the next job.
+        if self._unpublished is not None:
+            self._replace(self._unpublished)
+            self._unpublished = None
+        return job()
 
     def _replace(self, text: bytes) -> None:
         # This rank's next group may use the same key, and its endpoint must not be overwritten.
@@ -125,11 +152,14 @@ class Directory:
 
     def _append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str]:
         if name not in self.journal_keys:
-            self.journal_keys[name], heading = self._find_journal(name, nonce)
+            key, heading = self._find_journal(name, nonce)
             lines = [heading, *lines]
+        else:
+            key = self.journal_keys[name]
         if lines:
-            self._client.append(self.journal_keys[name], "".join(f"{line}\n" for line in lines))
-        text: str = self._client.get(self.journal_keys[name]).decode()
+            self._client.append(key, "".join(f"{line}\n" for line in lines))
+        self.journal_keys[name] = key  # If the append has failed, the next try signs the journal.
+        text: str = self._client.get(key).decode()
         return [line for line in text.splitlines() if not line.startswith("#")]
 
     def _find_journal(self, name: str, nonce: str) -> tuple[str, str]:

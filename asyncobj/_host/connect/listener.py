@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncobj._host.connect import addresses
+from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol import wire
 from asyncobj._protocol.requests import digest
 from asyncobj._runtime.io_thread import IoThread
@@ -90,9 +91,13 @@ class Listener:
         self._sockets = [socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)]
         self.port: int = self._sockets[0].getsockname()[1]
         if name := addresses.local_address(self.hosts[0], self.port):
-            with contextlib.suppress(OSError):  # Ranks of this machine then come by TCP.
+            try:
                 local = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
                 self._sockets.append(local)
+            except OSError as error:  # Ranks of this machine then come by TCP, and for good.
+                if is_shortage(error):
+                    self._sockets[0].close()
+                    raise
         self._pause: asyncio.TimerHandle | None = None
         for sock in self._sockets:
             addresses.adopt(sock)

@@ -1,0 +1,123 @@
+"""A shortage of descriptors or a store's error that passes must leave nothing broken."""
+
+import errno
+import os
+import socket
+import time
+
+import pytest
+import torch.distributed as dist
+
+from asyncobj import AsyncObjError, Channel, DeadlineError
+from tests.support.descriptors import no_free_descriptors
+from tests.support.private import addresses, fail_store_jobs, own_endpoint, socket_to
+from tests.support.processes import free_port, run_processes
+from tests.support.ranks import eventually, on_ranks, post, until
+
+
+def shrinks_while_short(rank, size, address):
+    dist.init_process_group("gloo", address, rank=rank, world_size=size)
+    channel = Channel(timeout=20)
+    channel.barrier().wait()
+    for _ in range(2):  # The second time, the store's client has yet to be made.
+        dist.barrier()
+        with no_free_descriptors():
+            shrinking = channel.shrink()
+            time.sleep(0.3)
+        channel = shrinking.wait()
+        assert channel.all_gather(rank).wait() == [0, 1]
+    dist.barrier()
+
+
+@pytest.mark.parametrize("store", ["file", "tcp"])
+def test_shrink_outlasts_a_shortage(store, tmp_path):
+    address = f"file://{tmp_path}/store" if store == "file" else f"tcp://127.0.0.1:{free_port()}"
+    assert run_processes(2, shrinks_while_short, address) == [0, 0]
+
+
+@on_ranks(2, fresh=True)
+def test_shrink_and_stacks_as_first_calls_time_out_and_work_afterwards(rank, size):
+    Channel(dist.new_group()).barrier().wait()
+    channel = Channel(timeout=20)
+    with no_free_descriptors():
+        for future in (channel.stacks(timeout=0.1), channel.shrink(timeout=0.1)):
+            with pytest.raises(DeadlineError, match="no free file descriptor"):
+                future.wait()
+    assert channel.shrink().wait().all_gather(rank).wait() == [0, 1]
+    assert all(channel.stacks().wait().values())
+    dist.barrier()
+
+
+@pytest.mark.parametrize("root", [0, 1])
+@on_ranks(2, fresh=True)
+def test_a_latest_that_is_opened_during_a_shortage(rank, size, root):
+    Channel(dist.new_group()).barrier().wait()
+    channel = Channel(timeout=20)
+    if rank == 0:
+        with no_free_descriptors():
+            weights = channel.latest(root)
+            time.sleep(0.3)
+    else:
+        weights = channel.latest(root)
+    if rank == root:
+        weights.publish("weights")
+    assert weights.get().wait() == (1, "weights")
+    dist.barrier()
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_two_ranks_that_cannot_dial_for_a_while_do_not_give_each_other_up(rank, size):
+    channel, real = Channel(timeout=20), socket.socket
+    channel.stacks([rank]).wait()
+
+    class Short(real):
+        def __init__(self, *args, **options):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    # A client of the store needs a socket too, so each rank first makes its own.
+    eventually(lambda: dist.group.WORLD.get_group_store().check(["asyncobj/0", "asyncobj/1"]))
+    socket.socket = Short
+    gathering = channel.all_gather(rank)
+    time.sleep(1.5)  # This is longer than a dial that seems hopeless goes on.
+    socket.socket = real
+    assert gathering.wait() == [0, 1] and own_endpoint().unreachable == []
+    assert socket_to(1 - rank).family == socket.AF_UNIX
+
+
+def test_a_shortage_does_not_choose_loopback(monkeypatch):
+    found = socket.getaddrinfo("127.0.0.1", 1, type=socket.SOCK_DGRAM)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    store = dist.HashStore()
+    with pytest.raises(OSError, match="Too many open files"), no_free_descriptors():
+        addresses.choose_host(store)
+
+
+@on_ranks(2, fresh=True)
+def test_a_store_that_fails_once_fails_one_shrink(rank, size):
+    channel = Channel(timeout=20)
+    channel.barrier().wait()
+    dist.barrier()
+    if rank == 0:
+        failures = fail_store_jobs(1000)
+        with pytest.raises(AsyncObjError, match=r"needs the group's store.*for now"):
+            channel.shrink().wait()
+        failures.clear()
+        post("failed")
+    until("failed")
+    assert channel.shrink().wait().all_gather(rank).wait() == [0, 1]
+
+
+@on_ranks(2, fresh=True)
+def test_a_store_that_fails_briefly_loses_no_late_rank(rank, size):
+    if rank == 0:
+        failures = fail_store_jobs(3)
+        gathering = Channel(timeout=20).all_gather(rank)
+        eventually(lambda: not failures)
+        time.sleep(1.5)  # This is longer than a dial that seems hopeless goes on.
+        assert dist.group.WORLD.get_group_store().check(["asyncobj/0"])
+        post("recovered")
+    else:
+        until("recovered")
+        gathering = Channel(timeout=20).all_gather(rank)
+    assert gathering.wait() == [0, 1]
