@@ -8,9 +8,11 @@ import threading
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from asyncobj import Channel, DeadlineError, recv_object_list, send_object_list
+from tests.support.memory import python_bytes
 from tests.support.private import channels_with_limits
 from tests.support.processes import run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
@@ -240,3 +242,20 @@ def test_blocking_sends_through_shared_memory_keep_to_the_bound(rank, size):
             recv_object_list(out := [None], 1, channel)
             assert out == [item(expected, nbytes)]
     channel.barrier().wait()
+
+
+@on_ranks(2, machines="0")
+def test_an_offer_that_is_not_taken_costs_its_receiver_under_a_kilobyte(rank, size):
+    channel, count = Channel(name="narrow", max_buffered=100), 1000
+    with python_bytes() as held:
+        channel.barrier().wait()
+        before = held()
+        dist.barrier()
+        if rank == 1:
+            sent = [channel.send(item(number, 5000), 0) for number in range(count)]
+            channel.send(None, 0, tag=1).wait()
+            return torch.futures.wait_all(sent)
+        channel.recv(1, tag=1).wait()
+        assert held() - before < 1000 * count
+        assert all(channel.recv(1).wait() == item(number, 5000) for number in range(count))
+        eventually(lambda: held() - before < 250 * count)
