@@ -8,16 +8,16 @@ from functools import partial
 
 import pytest
 
-from asyncobj import Channel, RemoteError
+from asyncobj import Channel, ClosedError, RemoteError
 from tests.support.interrupts import each_line, raising
-from tests.support.private import has_an_index
+from tests.support.private import has_an_index, service_tasks
 from tests.support.ranks import eventually, on_ranks, post, until
 
 
-def lines(rank, after_try=False):
+def lines(rank, after_try=False, every=1):
     logging.getLogger("asyncobj").disabled = True
     sys.unraisablehook = lambda _: None  # Some lines are in finalizers.
-    return each_line(rank, raising(KeyboardInterrupt), after_try)
+    return each_line(rank, raising(KeyboardInterrupt), after_try, every)
 
 
 def interrupted(at_line, function, *args):
@@ -90,6 +90,25 @@ def test_opening_a_collector(rank, size, root):
                 collector.close().wait(20)
             assert items_of(collector) == []
         assert_in_step(channel, number)
+
+
+@pytest.mark.parametrize("root", [0, 1])
+@on_ranks(2, fresh=True, machines="0")
+def test_using_a_latest(rank, size, root):
+    """Whatever becomes of rank 0, rank 1's get ends, and so do the tasks of both."""
+    channel = Channel(timeout=20)
+
+    def use():
+        with contextlib.suppress(RemoteError, ClosedError), channel.latest(root) as weights:
+            if rank == root:
+                weights.publish("weights")
+            else:
+                assert weights.get().wait() == (1, "weights")
+
+    for number, at_line in lines(rank, after_try=True, every=3):
+        interrupted(at_line, use)
+        assert_in_step(channel, number)
+    eventually(lambda: not service_tasks())
 
 
 @pytest.mark.parametrize("goes_on", [True, False])
