@@ -15,7 +15,7 @@ first outcome to be decided stands. The user's code runs inside an `Unpickling`,
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import cast
 
@@ -224,7 +224,8 @@ class Call(Promise):
             try:
                 objects = {0: builder.combine(objects)}
             except Exception as error:
-                if not call_site.is_own(error):
+                # A signal handler may have raised this, and then it is not the call's outcome.
+                if workers.is_main_thread() and not _fails_again(builder.combine, objects, error):
                     raise
                 return Outcome(failed=Failed(detach(error)))
         return builder.build(self.request, objects)
@@ -301,3 +302,12 @@ class Call(Promise):
 
     def _spin(self, give_up_at: float) -> Iterator[None]:
         return self.session.transport.spin(self, give_up_at)
+
+
+def _fails_again(combine: Callable[[Objects], object], objects: Objects, error: Exception) -> bool:
+    """A built-in reduction changes nothing, and always fails alike for the same objects."""
+    try:
+        combine(objects)
+    except Exception as second:
+        return type(second) is type(error)
+    return False

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 import warnings
 
 import torch
@@ -32,9 +31,3 @@ def warn(message: str) -> None:
     file, line = find()
     registry = _warned.setdefault(file, {})
     warnings.warn_explicit(message, UserWarning, file, line, registry=registry)  # type: ignore[arg-type]
-
-
-def is_own(error: BaseException) -> bool:
-    """Return whether the library's code raised this, and not a signal handler in its midst."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return all(frame.f_code.co_filename.startswith(_PACKAGE) for frame, _ in frames)

@@ -1,6 +1,7 @@
 """scan, and torch's ReduceOp over nested objects."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -13,7 +14,8 @@ import torch
 from torch.distributed import ReduceOp
 
 from asyncobj import Channel, MismatchError
-from tests.support.ranks import NCCL, SIM, on_ranks, use_device
+from tests.support.interrupts import each_line, raising
+from tests.support.ranks import NCCL, SIM, eventually, on_ranks, use_device
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
 Pair = collections.namedtuple("Pair", "hits total")
@@ -304,3 +306,26 @@ def test_the_default_op_adds_a_counter_and_a_series_wide(rank, size):
     counts = collections.Counter(a=np.uint8(200))
     assert Channel().all_reduce(counts).wait() == {"a": 400}
     assert Channel().all_reduce(pandas.Series([200], dtype="uint8")).wait().tolist() == [400]
+
+
+@pytest.mark.parametrize("is_waited", [True, False])
+@on_ranks(2)
+def test_a_built_in_reduction_that_fails_in_the_standard_library_fails_alone(rank, size, is_waited):
+    channel, endless = Channel(), [None]
+    endless.append(endless)  # The stack overflows in `abc`, which is asked about the None.
+    bystander = channel.recv(1 - rank)
+    reduced = channel.all_reduce(endless, ReduceOp.SUM)
+    if not is_waited:
+        eventually(reduced.done)
+    assert isinstance(reduced.exception(), RecursionError)
+    channel.send(rank, 1 - rank)
+    assert bystander.wait() == 1 - rank
+
+
+@on_ranks(2)
+def test_a_signal_handlers_error_is_not_a_reductions_result(rank, size):
+    for number, at_line in each_line(rank, raising(InterruptedError), every=3):
+        reduced = Channel().all_reduce({"loss": [number, rank]}, ReduceOp.SUM)
+        with contextlib.suppress(InterruptedError), at_line:
+            reduced.wait()
+        assert reduced.wait() == {"loss": [2 * number, 1]}, at_line.where
