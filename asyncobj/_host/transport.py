@@ -363,12 +363,12 @@ class HostTransport(Transport):
 
     def _append(self, frame: Sizes) -> None:
         assert self.logs.sizes_writer
-        if self.logs.sizes_writer.append(frame):
-            self.engine.sent(self.rank, frame)
-            return
-        for rank, peer in self._peers.items():
-            if rank in self._local_ranks and rank != self.rank:
-                peer.on_full_log()
+        if not self.logs.sizes_writer.append(frame):
+            for rank, peer in self._peers.items():
+                if rank in self._local_ranks and rank != self.rank:
+                    peer.on_full_log()
+        # A frame does not wait for ranks that are given up. If theirs have come, the call succeeds.
+        self.engine.sent(self.rank, frame)
 
     def _on_joined(self, joined: effects.Joined) -> None:
         if self._connector:

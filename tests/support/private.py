@@ -109,6 +109,11 @@ def spin_without_limit_and_count_loads():
     return loads
 
 
+def fill_logs():
+    """From now on this process has no memory for a frame in a log."""
+    system.append = lambda *_: False
+
+
 def is_traced(future):
     return promise_of(future).trace is not None
 
