@@ -21,7 +21,10 @@ def find(known_depth: int = 1) -> tuple[str, int]:
 
     The nearest `known_depth` frames are skipped unseen, since looking at one takes time.
     """
-    frame = sys._getframe(known_depth)
+    try:
+        frame = sys._getframe(known_depth)
+    except ValueError:  # The library has been called straight from C, as by `atexit`.
+        frame = sys._getframe()
     while frame.f_code.co_filename.startswith(NOT_USER_CODE) and frame.f_back:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -1,5 +1,6 @@
 """Small calls between the ranks of one machine, in every form and under interruptions."""
 
+import _thread
 import asyncio
 import concurrent.futures
 import contextlib
@@ -239,6 +240,14 @@ def test_a_rank_whose_log_is_full_does_not_wait_for_its_own_frame(rank, size):
     assert channel.all_gather(rank).wait() == [0, 1]
     with pytest.raises(PeerLostError, match="out of memory"):
         channel.barrier().wait()
+
+
+@on_ranks(2, machines="0")
+def test_a_call_needs_no_python_frame_of_the_programs(rank, size):
+    """The thread begins in the call itself, as a function that `atexit` runs does."""
+    out = [None] * size
+    _thread.start_new_thread(asyncobj.all_gather_object, (out, rank))
+    eventually(lambda: out == [0, 1])
 
 
 @on_ranks(2, machines="0")
