@@ -183,7 +183,7 @@ class Matcher:
     def fail(self, posted: Posted, error: Exception) -> bool:
         """End a receive with an error, unless it has a result. Return whether this did."""
         has_failed = posted.result.decide(error) is error
-        self._unpost_if_ended(posted)
+        self._leave_queue(posted)
         return has_failed
 
     def withdraw(self, posted: Posted) -> None:
@@ -191,7 +191,7 @@ class Matcher:
         result = posted.result.decide(ClosedError("the receive was withdrawn"))
         if isinstance(result, Place):
             self._put_back(result)
-        self._unpost_if_ended(posted)
+        self._leave_queue(posted)
 
     def discard(self, place: Place) -> None:
         """Drop a message, unless a receive has claimed it."""
@@ -251,6 +251,22 @@ class Matcher:
                     break
         except ValueError:
             pass  # Another thread has removed it.
+
+    def _leave_queue(self, posted: Posted) -> None:
+        """Take out a receive that has its result, and finish any pair that was begun for it.
+
+        The thread that began one may have been interrupted, and `match` finds a claimed place only
+        while some receive is waiting for it.
+        """
+        result = posted.result[None]
+        places = [result] if isinstance(result, Place) else []
+        sources = self.senders(posted.address) if posted.src is None else {posted.src}
+        for src in sources:
+            places += self.messages(posted.address, src, 1)
+        for place in places:
+            if place.claim.peek() is posted:
+                self._finish_pair(place)
+        self._unpost_if_ended(posted)
 
     def _put_back(self, place: Place) -> None:
         self.add(place.successor.decide(Place(place.message)))
