@@ -17,8 +17,10 @@ Nor does it hold for `obj.__dict__.setdefault`, since the first read of `__dict_
 None of this holds without the GIL, and the library refuses to run there.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, filterfalse, islice, starmap
+from operator import attrgetter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -74,6 +76,11 @@ def front(queue: Iterable[T], count: int | None) -> list[T]:
     items: list[T] = []
     items.extend(islice(chain(queue), count))
     return items
+
+
+def append_unless(queue: deque[T], item: T, flag: str) -> None:
+    """Append an item unless its attribute `flag` is true, with no chance for that to change."""
+    queue.extend(filterfalse(attrgetter(flag), (item,)))
 
 
 def drop_if_empty(queues: dict[T, Any], key: T) -> None:

@@ -27,7 +27,7 @@ class Arrivals:
         if envelope.number < self._taken.get(src, 0):
             self._untaken.pop(key, None)
             return
-        self._queue(place)
+        self._matcher.add(place)
         self._sources_with_news.add(src)
 
     def take(self) -> list[Place]:
@@ -38,18 +38,13 @@ class Arrivals:
             number = self._taken.get(src, 0)
             place = self._untaken.get((src, number))
             while place is not None:
-                self._queue(place)  # The thread that filed it may have been stopped before this.
+                self._matcher.add(place)  # The thread that filed it may have stopped before this.
                 places.append(place)
                 self._taken[src] = number + 1
                 self._untaken.pop((src, number), None)
                 number += 1
                 place = self._untaken.get((src, number))
         return places
-
-    def _queue(self, place: Place) -> None:
-        if not place.is_queued:
-            self._matcher.add(place)
-            place.is_queued = True
 
     def _message_of(self, src: int, envelope: Envelope) -> Message:
         channel, tag, number, weights_only, kind, nbytes, data = envelope

@@ -59,7 +59,7 @@ class Place:
 
     def __init__(self, message: Message) -> None:
         self.message = message
-        self.is_queued = False  # This only spares a thread from adding it again.
+        self.is_queued = False  # Whether some thread has finished adding it.
         self.counted = 0  # What the engine has added to its channel's bytes for this place.
         # The receive that it is claimed for, and None in place of that once it has been dealt with.
         self.claim: _atomic.Once[Posted | None] = _atomic.Once()
@@ -123,20 +123,26 @@ class Matcher:
             elif self._receives.get(posted.address, posted.src) is queue:
                 return
 
-    def add(self, place: Place) -> None:
-        """Put a message into its queue, by its arrival.
+    def add(self, place: Place, is_returned: bool = False) -> None:
+        """Put a source's newest message last in its queue, or a returned one where it was before.
 
         Two threads may both do so. The place is then there twice, but can be claimed only once.
         """
         message = place.message
-        while not place.claim:
+        while not place.is_queued and not place.claim:
             queue = self._messages.open(message.address, message.src)
-            bisect.insort(queue, place, key=_ARRIVAL)
+            if is_returned:
+                bisect.insort(queue, place, key=_ARRIVAL)  # On a deque this takes linear time.
+            else:
+                # The next message is added only once this one `is_queued`. So a slow thread cannot
+                # add this one again behind that.
+                _atomic.append_unless(queue, place, "is_queued")
             if place.claim:  # Another thread has added it too, and may have removed it since.
                 self._finish_pair(place)
                 self.tidy(message.address, message.src)
             elif self._messages.get(message.address, message.src) is queue:
-                return
+                break
+        place.is_queued = True
 
     def match(self, address: Address, src: int | None) -> None:
         """Make every pair that a change to the queues of `src` has made possible."""
@@ -269,7 +275,7 @@ class Matcher:
         self._unpost_if_ended(posted)
 
     def _put_back(self, place: Place) -> None:
-        self.add(place.successor.decide(Place(place.message)))
+        self.add(place.successor.decide(Place(place.message)), is_returned=True)
         self.returned.append(place)
 
     def _unpost_if_ended(self, posted: Posted) -> None:

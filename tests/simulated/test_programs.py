@@ -274,10 +274,10 @@ def match_by_timing(monkeypatch):
 def small_messages_overtake(monkeypatch):
     add = matching.Matcher.add
 
-    def planted(self, place):
+    def planted(self, place, is_returned=False):
         if place.message.content is not None:
             place.message.arrival = -1
-        add(self, place)
+        add(self, place, is_returned=True)
 
     monkeypatch.setattr(matching.Matcher, "add", planted)
 

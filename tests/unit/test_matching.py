@@ -6,6 +6,7 @@ import math
 
 import pytest
 
+from asyncobj._protocol import matching
 from asyncobj._protocol.matching import Matcher, Message, Place, Posted
 from asyncobj._protocol.requests import Context, Receive, Request
 from tests.support.interrupts import AtLine, raising
@@ -41,3 +42,12 @@ def test_a_receive_that_ends_leaves_no_pair_half_made(src, ending):
         assert not any(place.claim.peek() for place in matcher.messages(ADDRESS, 1, None))
         if not at_line.where:
             break
+
+
+def test_a_new_message_does_not_search_its_queue(monkeypatch):
+    """A deque is walked to reach its middle, in C, where no count of lines would show it."""
+    monkeypatch.setattr(matching, "_ARRIVAL", lambda _: pytest.fail("it was searched"))
+    matcher = Matcher()
+    for _ in range(3):
+        add(matcher, 1)
+    assert [place.message.arrival for place in matcher.messages(ADDRESS, 1, None)] == [1, 2, 3]
