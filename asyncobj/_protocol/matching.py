@@ -19,7 +19,7 @@ stays first in its queue until all this is done, and any thread that finds it th
 import bisect
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
@@ -168,7 +168,11 @@ class Matcher:
         from_anyone = receives.get(None, ())
         if not from_anyone and src is not None and not (messages.get(src) and receives.get(src)):
             return []
-        sources = messages.copy() if from_anyone or src is None else (src,)
+        sources: Iterable[int | None] = (src,)
+        if from_anyone:
+            sources = messages.copy()
+        elif src is None:
+            sources = receives.copy()
         places = []
         for source in sources:
             place = _atomic.first(messages.get(source, ()))
