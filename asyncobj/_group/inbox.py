@@ -70,6 +70,10 @@ class Inbox:
         return Message(self._matcher.now(), (request.context.number, 0), source_of(request))
 
     def _post(self, call: ReceiveCall, fetch: Callable[[Message], None] | None) -> None:
+        # A call is decided before its withdrawal is queued. If `close` has queued that ahead of
+        # this event, nothing would take the receive out, and it would use up a message.
+        if call.decided():
+            return
         request, src = call.request, source_of(call.request)
         posted = call.ticket = self._waiting[request] = Posted(request, call)
         self._matcher.post(posted)

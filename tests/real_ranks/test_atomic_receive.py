@@ -8,9 +8,11 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError
+from tests.support.interrupts import each_line
 from tests.support.ranks import eventually, on_ranks, post, until
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
@@ -285,3 +287,18 @@ def test_collect_all_ends_when_its_receive_is_dropped_after_an_expired_wait(rank
         collected.wait()[0].wait()
     channel.send("kept", 0)
     assert channel.recv(0).wait() == "kept"
+
+
+@on_ranks(2, fresh=True)
+def test_a_receive_that_close_ends_as_it_starts_takes_no_message_on_gloo(rank, size):
+    channel = Channel(transport="group", timeout=5)
+    for number, at_line in each_line(rank, lambda: asyncobj.close(timeout=0), after_try=True):
+        if rank == 0:
+            with at_line:
+                first = channel.recv(1)
+            first.cancel(), first.exception()
+        dist.barrier()
+        if rank == 0:
+            assert channel.recv(1).wait() == number, at_line.where
+        else:
+            channel.send(number, 0).wait()
