@@ -130,7 +130,7 @@ class Mailbox:
             address: self._last_whole_arrival(address, peer)
             for address in {place.message.address for place in offers}
         }
-        for place in offers:
+        for place in reversed(offers):
             message = place.message
             self._stop_wanting(place)
             message.nbytes, message.is_accepted = 0, True

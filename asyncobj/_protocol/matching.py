@@ -205,8 +205,15 @@ class Matcher:
 
     def discard(self, place: Place) -> None:
         """Drop a message, unless a receive has claimed it."""
-        place.claim.decide(None)
-        self._finish_pair(place)
+        queue = self._messages.get(place.message.address, place.message.src)
+        # A lost rank's offers go from the end, where a search would be slow. No other thread claims
+        # or removes a message that has no object, so this one is still there to pop.
+        if place.message.content is None and queue and queue[-1] is place:
+            queue.pop()
+            place.claim.decide(None)
+        else:
+            place.claim.decide(None)
+            self._finish_pair(place)
 
     def receives(self, address: Address, src: int | None, count: int) -> list[Posted]:
         """Return the first receives that ask for exactly this source."""

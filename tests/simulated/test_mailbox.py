@@ -6,11 +6,12 @@ from functools import partial
 
 from asyncobj import DeadlineError, PeerLostError, RemoteError
 from asyncobj._protocol import operations
+from asyncobj._protocol.matching import Place
 from asyncobj._protocol.outbox import MESSAGE_OVERHEAD
 from asyncobj._protocol.requests import Collective, Context, Receive, Send
 from asyncobj._protocol.shared import number_channel
 from tests.simulated.seeds import for_each_seed, random_simulation
-from tests.support.simulator import Call
+from tests.support.simulator import CHANNELS, Call, Simulation
 
 LARGE = 3000
 
@@ -94,10 +95,7 @@ class Traffic:
         self.sim.at(self.sim.now + 0.001, self._receive)
 
     def _check_bound(self):
-        # A waiter that came in between would leave the engine something new to count.
-        chance, self.sim.pause_chance = self.sim.pause_chance, 0
         self.root.progress()
-        self.sim.pause_chance = chance
         matcher, sources = self.root.shared.matcher, range(self.root.size)
         addresses = matcher.addresses_with_messages(10)
         places = {p for a in addresses for s in sources for p in matcher.messages(a, s, None)}
@@ -145,3 +143,19 @@ def test_a_discarded_channel_keeps_nothing_and_returns_its_credit():
             assert repaid == rank.shared._send_order(0).credit_spent()
 
     for_each_seed(run, share=0.3)
+
+
+def test_a_lost_ranks_offers_are_dropped_without_a_search(monkeypatch):
+    """The search would be in C, where no count of lines would show it."""
+    sim, count, compared = Simulation([0, 0]), 50, []
+    sim.pause_chance = 0
+    root, sender = sim.ranks
+    for nbytes in [0] * count + [LARGE] * count:
+        sender.start(Call(sender, Send(0), nbytes=nbytes))
+    root.listen()
+    sim.run()
+    monkeypatch.setattr(Place, "__eq__", lambda *_: compared.append(None))
+    sender.leave()
+    sim.run()
+    assert len(root.shared.matcher.messages((CHANNELS[0].number, 0), 1, None)) == count
+    assert len(compared) < count
