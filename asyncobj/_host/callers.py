@@ -57,7 +57,7 @@ class Callers:
         # A future may be read in a way that never looks, as by `wait_all`. The best guess is what
         # became of the last one from the same line.
         if needs_engine or not (call.outcome or site in self._waited_sites):
-            self._polling.stop()
+            self._polling.stop_and_wake()
             return
         if not call.outcome:
             self._waited_sites.discard(site)
@@ -71,7 +71,7 @@ class Callers:
             self._shared.commit_collective(ticket, action)
         elif type(action) is Send:
             self._shared.commit_send(ticket, action)
-        self._polling.stop()
+        self._polling.stop_and_wake()
 
     def look(self, call: Call) -> bool:
         """Deliver a call's result if the logs have it. Return whether they may yet bring it."""

@@ -4,8 +4,8 @@ While waiters finish their own calls, each wakeup would only take the GIL from t
 as they keep looking, the I/O thread ignores wakeups and comes by a timer. A caller or a waiter that
 leaves work to it says so, which ends that at once.
 
-Who may touch what: any thread may call `wake` and `stop`, read `is_on` and write `last_look`. The
-rest is for the I/O thread.
+Who may touch what: any thread may call `wake`, `stop_and_wake` and `may_be_on`, read `is_on` and
+write `last_look`. The rest is for the I/O thread.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class Polling:
         """Make the I/O thread come now."""
         self._io.post(self._do_work)
 
-    def stop(self) -> None:
+    def stop_and_wake(self) -> None:
         """Make the I/O thread come now, and from then on at each wakeup."""
         self.last_look = -math.inf
         self.wake()

@@ -36,7 +36,7 @@ class Spinning:
         if call.phase == "unpickle":
             self._polling.last_look = time.monotonic()
         elif not call.outcome and self._polling.may_be_on():
-            self._polling.stop()  # The waiter is about to sleep.
+            self._polling.stop_and_wake()  # The waiter is about to sleep.
 
     def _spin(self, call: Call, give_up_at: float) -> Iterator[None]:
         began, now = time.thread_time(), time.monotonic()

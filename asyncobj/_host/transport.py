@@ -128,7 +128,7 @@ class HostTransport(Transport):
             self._shared.matcher.withdraw(ticket)
         self._withdrawn.append(ticket)
         self._io.users.add(self)
-        self._polling.stop()
+        self._polling.stop_and_wake()
 
     def spin(self, call: Call, give_up_at: float) -> Iterator[None]:
         return self._spinning.wait(call, give_up_at)
@@ -282,7 +282,7 @@ class HostTransport(Transport):
             if call:
                 call.deliver(ClosedError(f"{call.request} was made after its group had closed"))
         elif call is None:
-            self.engine.count(ticket)
+            self.engine.count_finished(ticket)
         else:
             self._calls[call.request] = call
             self._note_lent_files(call.request, contribution)

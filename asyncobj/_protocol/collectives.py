@@ -108,7 +108,7 @@ class Collectives:
     ) -> CollectiveState:
         """With `is_written`, the caller has already given its frame to the local ranks."""
         call = CollectiveState(request, action, turn, contribution)
-        self.count(call.channel, turn)
+        self.note_turn(call.channel, turn)
         self.calls[call.key] = self.by_request[request] = call
         self._unfinished[call.channel] += 1
         if not isinstance(contribution, Failure):
@@ -120,8 +120,8 @@ class Collectives:
             self._join(request)
         return call
 
-    def count(self, channel: int, turn: int) -> None:
-        """Note a turn. This is all that a call needs if a waiter has finished it."""
+    def note_turn(self, channel: int, turn: int) -> None:
+        """This is all that a call needs if a waiter has finished it."""
         self._made[channel] = turn + 1
         self._shared.changed_tables.add(self._shared.table(channel))
 

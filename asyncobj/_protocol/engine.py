@@ -67,13 +67,13 @@ class Engine:
             assert isinstance(ticket, Posted)
             self.mailbox.start(ticket)
 
-    def count(self, ticket: Ticket) -> None:
+    def count_finished(self, ticket: Ticket) -> None:
         """Take, in place of `start`, a call that its caller or a waiter has finished."""
         request = ticket.request
         self._configure(ticket)
         if type(request.action) is Collective:
             assert ticket.number is not None
-            self.collectives.count(request.context.number, ticket.number)
+            self.collectives.note_turn(request.context.number, ticket.number)
         elif isinstance(ticket, Posted) and ticket.src is None:
             self.mailbox.watch_senders(ticket)
 

@@ -280,7 +280,7 @@ class Rank:
             lateness = self.sim.random.random() * 0.01 if self.sim.has_logs else 0
             self.sim.at(self.sim.now + lateness, self.progress)
 
-    stop = wake
+    stop_and_wake = wake
 
     def progress(self):
         """Do what the I/O thread does when it is woken."""
@@ -326,7 +326,10 @@ class Rank:
         for ticket in self.shared.take_tickets():
             contribution, call = ticket.contribution, ticket.call
             ticket.clear()
-            self.engine.start(ticket, contribution) if call else self.engine.count(ticket)
+            if call:
+                self.engine.start(ticket, contribution)
+            else:
+                self.engine.count_finished(ticket)
         for ticket in withdrawn:
             self.engine.withdraw(ticket)
         for readers in (self.logs.sizes_readers, self.logs.message_readers):
