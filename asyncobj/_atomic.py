@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 class Once(dict[None, T]):
-    """A value that any thread may propose. The first proposal stands."""
+    """A value that any thread may propose. The first proposal stands.
+
+    It is true once there has been a proposal, even of None.
+    """
 
     __slots__ = ()
 
@@ -38,6 +41,10 @@ class Once(dict[None, T]):
     def peek(self) -> T | None:
         """Return the value that stands, or None if nothing has been proposed."""
         return self.get(None)
+
+    def value(self) -> T:
+        """Return the value that stands. There must be one."""
+        return self[None]
 
 
 def single_step(function: Callable[..., object], *args: object) -> Iterator[object]:

@@ -134,7 +134,7 @@ class ReceiveCall(Call):
     def _choose_unpickling(self, fresh: Unpickling) -> Unpickling:
         """A receive that was withdrawn may have unpickled the message, or may still be doing so."""
         assert isinstance(self.ticket, Posted)
-        place = self.ticket.result[None]
+        place = self.ticket.result.value()
         assert isinstance(place, Place)
         shared: Unpickling = place.message.unpickled.setdefault(fresh.settings, fresh)
         return shared

@@ -98,7 +98,7 @@ class Inbox:
         self._matcher.returned.clear()
         while self._matcher.paired:
             posted = self._matcher.paired.popleft()
-            place, call = posted.result[None], posted.call
+            place, call = posted.result.value(), posted.call
             assert isinstance(place, Place)
             del self._waiting[posted.request]
             posted.clear()

@@ -56,11 +56,14 @@ class Callers:
             needs_engine = False
         # A future may be read in a way that never looks, as by `wait_all`. The best guess is what
         # became of the last one from the same line.
-        if needs_engine or not (call.outcome or site in self._waited_sites):
+        will_be_waited_for = site in self._waited_sites
+        if needs_engine or not (call.outcome or will_be_waited_for):
             self._polling.stop_and_wake()
             return
         if not call.outcome:
-            self._waited_sites.discard(site)
+            self._waited_sites.discard(site)  # `look` puts it back.
+        # The I/O thread turns polling off before it takes the tickets. So if polling is on here,
+        # that thread has yet to come once more, and will find this one.
         if not self._polling.is_on:
             self._polling.wake()
 
@@ -103,6 +106,7 @@ class Callers:
             return False
         # The row becomes whole only now, so the call cannot end before the others have its frame.
         table.file(shared.rank, frame)
+        # If the engine takes the ticket before this line, it writes and files the frame again.
         ticket.is_written = True
         return all(part.data for part in frame.parts)  # An offer of a payload has no data.
 
@@ -136,8 +140,9 @@ class Callers:
             return False
         for sender in senders:
             while sender not in row:
-                reader = readers.get(senders[0] if sender == REMOTE else sender)
-                if reader is None:
+                leader = senders[0]
+                reader = readers.get(leader if sender == REMOTE else sender)
+                if reader is None:  # It comes by a link, and only the I/O thread can file it.
                     return bool(readers)
                 if not reader.read():
                     return True
@@ -147,7 +152,7 @@ class Callers:
         contents = verdict.contents
         error = agreement.content_error(call.request, contents) if verdict.has_failed else None
         call.deliver(error or contents)
-        ticket.clear()
+        ticket.clear()  # This comes last, so that after Ctrl-C the engine still ends the call.
         return False
 
     def _look_for_message(self, call: Call, posted: Posted) -> bool:

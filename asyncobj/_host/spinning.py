@@ -33,7 +33,7 @@ class Spinning:
                 self._skips_left -= 1
             else:
                 yield from self._spin(call, give_up_at)
-        if call.phase == "unpickle":
+        if call.phase == "unpickle":  # Its contents have come while the waiter was looking.
             self._polling.last_look = time.monotonic()
         elif not call.outcome and self._polling.may_be_on():
             self._polling.stop_and_wake()  # The waiter is about to sleep.

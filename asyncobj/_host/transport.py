@@ -113,7 +113,7 @@ class HostTransport(Transport):
             self.pending[call.request] = call
             call.is_started = True
             self._callers.submit(call, ticket, contribution)
-        else:
+        else:  # The first try was interrupted. Its ticket has the contribution that counts.
             if not call.is_started:
                 self.pending[call.request] = call
                 call.is_started = True

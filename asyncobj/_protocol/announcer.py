@@ -35,17 +35,18 @@ class Announcer:
         self._shared.log_reaches_all = not self._by_link
 
     def announce(self, frame: Sizes) -> None:
-        unsent = self._by_link.copy()
+        unsent, leader = self._by_link.copy(), self._shared.senders[0]
         for peer in self._by_link:
             parts = frame.parts
-            if peer != self._shared.senders[0]:  # A leader may have to relay the others.
+            if peer != leader:  # The leader may have to relay the other parts.
                 parts = [part for part in parts if part.dst in (peer, EVERYONE)]
             self._effects.append(Transmit(peer, frame._replace(parts=parts), confirm=True))
         if self._has_log_readers:
             unsent.add(self._shared.rank)
             self._effects.append(Append(frame))
-        self._unsent[frame[:3]] = frame, unsent
-        self._file_if_sent(frame[:3])
+        key = frame.channel, frame.turn, frame.scope
+        self._unsent[key] = frame, unsent
+        self._file_if_sent(key)
 
     def unsent(self, channel: int, turn: int, scope: int) -> set[int]:
         """Return the peers that hold a frame up. Any thread may ask."""
@@ -53,9 +54,11 @@ class Announcer:
         return entry[1].copy() if entry else set()
 
     def on_sent(self, peer: int, frame: Sizes) -> None:
-        if frame[:3] in self._unsent:
-            self._unsent[frame[:3]][1].discard(peer)
-            self._file_if_sent(frame[:3])
+        key = frame.channel, frame.turn, frame.scope
+        if key in self._unsent:
+            _, unsent = self._unsent[key]
+            unsent.discard(peer)
+            self._file_if_sent(key)
 
     def on_lost(self, peer: int) -> None:
         self._by_link.discard(peer)

@@ -215,18 +215,18 @@ class Mailbox:
             if self._is_discarded(place):
                 self._drop(place.successor[None])
             self._recount(place)
-            self._recount(place.successor[None])
+            self._recount(place.successor.value())
             self._changed[place.message.address, place.message.src] = None
         for _ in range(len(matcher.paired)):
             posted = matcher.paired.popleft()
-            place = cast(Place, posted.result[None])
+            place = cast(Place, posted.result.value())
             self._recount(place)
             self._repay(place.message)
             self._changed[posted.address, place.message.src] = None
             self._finish(posted)
 
     def _finish(self, posted: Posted) -> None:
-        request, result = posted.request, posted.result[None]
+        request, result = posted.request, posted.result.value()
         if request in self._receives and isinstance(result, Place):
             outcome = agreement.received(request, result.message)
             self._effects.append(Finish(request, outcome))

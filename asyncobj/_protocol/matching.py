@@ -259,7 +259,10 @@ class Matcher:
                 self._put_back(place)
             self._unpost_if_ended(posted)
             # The two refer to each other, which would keep the message until a garbage collection.
+            # The place stays claimed, so no other receive can take it.
             place.claim[None] = None
+        # The place leaves last, so that no later message is paired before this one is dealt with.
+        # If two threads have added it, its copies are next to each other.
         queue = self._messages.get(place.message.address, place.message.src)
         try:
             while queue:
@@ -275,7 +278,7 @@ class Matcher:
         The thread that began one may have been interrupted, and `match` finds a claimed place only
         while some receive is waiting for it.
         """
-        result = posted.result[None]
+        result = posted.result.value()
         places = [result] if isinstance(result, Place) else []
         sources = self.senders(posted.address) if posted.src is None else {posted.src}
         for src in sources:

@@ -1,10 +1,10 @@
 """The sizes phase of a channel's collectives: a table of frames, and the function that judges them.
 
 Each turn has a row, with one frame from each local rank. If the group has other ranks too, the row
-has one more frame, in which the leader sums up all of theirs. A frame is always the same whoever
-files it, so filing it twice changes nothing, and a row that is whole never changes again. The
-verdict depends on the rows alone. So a waiter, an event loop and the I/O thread all call `verdict`,
-and whichever comes first ends the call.
+has one more frame, in which the leader sums up all of theirs. A frame's parts for this rank are the
+same whether it has come by a log or by a link. So filing it twice changes nothing, and a row that
+is whole keeps its meaning. The verdict depends on the rows alone. So a waiter, an event loop and
+the I/O thread all call `verdict`, and whichever comes first ends the call.
 
 Who may touch what: any thread may call `file`, `verdict` and `missing`. Only the engine's thread
 calls `refuse_from`, `forget_first` and `discard`, which are all that ever takes something away.

@@ -66,7 +66,7 @@ class Order:
         count, slot = self._untaken
         tickets = []
         while slot:
-            ticket, slot = slot[None]
+            ticket, slot = slot.value()
             ticket.number = count
             count += 1
             tickets.append(ticket)
