@@ -220,6 +220,7 @@ class Mailbox:
         for _ in range(len(matcher.paired)):
             posted = matcher.paired.popleft()
             place = cast(Place, posted.result.value())
+            matcher.remove_paired(place)  # Or else its queue could become empty after `tidy`.
             self._recount(place)
             self._repay(place.message)
             self._changed[posted.address, place.message.src] = None

@@ -215,6 +215,12 @@ class Matcher:
             place.claim.decide(None)
             self._finish_pair(place)
 
+    def remove_paired(self, place: Place) -> None:
+        """A pair is reported before its place leaves the queue. Make sure that it has left."""
+        queue = self._messages.get(place.message.address, place.message.src)
+        if queue and _atomic.first(queue) is place:
+            self._finish_pair(place)
+
     def receives(self, address: Address, src: int | None, count: int) -> list[Posted]:
         """Return the first receives that ask for exactly this source."""
         return _atomic.front(self._receives.get(address, src) or (), count)

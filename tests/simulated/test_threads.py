@@ -1,5 +1,6 @@
 """Threads of one rank use the real table, matcher and logs, with their lines interleaved."""
 
+import itertools
 import random
 from functools import partial
 
@@ -12,6 +13,7 @@ from asyncobj._protocol import matching, operations, tickets
 from asyncobj._protocol.frames import Envelope, Kind
 from asyncobj._protocol.requests import Collective, Receive, Send
 from tests.simulated.seeds import for_each_seed
+from tests.support.interrupts import AtLine
 from tests.support.simulator import CHANNELS, Call, Simulation
 from tests.support.threads import Interleaving
 
@@ -152,6 +154,22 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_every_interleaving_is_right(program):
     for_each_seed(program, share=0.1)
+
+
+def test_no_queue_is_left_at_whatever_line_of_a_waiter_the_engine_comes():
+    for number in itertools.count():
+        threads = Threads(0, [0, 0])
+        rank, sender = threads.sim.ranks
+        sender.start(Call(sender, Send(0)))
+        call = threads.submit(Call(rank, Receive(1)))
+        at_line = AtLine(number, threads.sim.run)
+        with at_line:
+            rank.callers.look(call)
+        threads.sim.run()
+        assert call.outcome and not rank.has_mail_left(), at_line.where
+        if not at_line.where:
+            break
+    assert number > 50
 
 
 def a_turn_is_read_and_then_written(monkeypatch):

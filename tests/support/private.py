@@ -133,9 +133,8 @@ def engine_entries():
     shared = engine.shared
     parts = [engine.collectives, engine.mailbox, engine.outbox, shared.arrivals]
     parts += [shared.matcher._messages, shared.matcher._receives, *shared.tables.values()]
-    tables = [
-        table for part in parts for table in vars(part).values() if isinstance(table, Mapping)
-    ]
+    values = [value for part in parts for value in vars(part).values()]
+    tables = [value for value in values if isinstance(value, Mapping)]
     return sum(map(len, tables)) + len(_world_transport().pending)
 
 
