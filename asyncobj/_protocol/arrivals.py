@@ -55,5 +55,5 @@ class Arrivals:
         elif kind == Kind.FAILED:
             message.content = Failure(src, decode_text(data))
         else:
-            message.is_accepted, message.is_small = False, kind == Kind.HELD
+            message.is_accepted, message.is_small = False, kind == Kind.SMALL_OFFER
         return message

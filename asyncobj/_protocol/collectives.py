@@ -1,11 +1,11 @@
 """The engine's side of the collectives: it sees each one through that no waiter has finished.
 
-    HELD ──► SIZES ──verdict──► PAYLOADS ──► ended
-                │ └─────────────────────────► ended, if every object was small or a rank has failed
-                └──mismatch──► COMPARING ───► ended, once every rank has said which call it made
+    JOINING ──► SIZES ──verdict──► PAYLOADS ──► ended
+                  │ └─────────────────────────► ended, if all objects were small or a rank failed
+                  └──mismatch──► COMPARING ───► ended, once every rank has said which call it made
 
-A call is HELD until the group has joined. A loss or a mismatch can end it in any state. It is then
-ABORTED for as long as payloads that were on their way may still be reading its memory.
+A call is JOINING until the group has joined. A loss or a mismatch can end it in any state. It is
+then ABORTED for as long as payloads that were on their way may still be reading its memory.
 
 Only the engine's thread may touch anything here, except that any thread may call `waiting_for`.
 """
@@ -47,7 +47,7 @@ _JOIN: Key = 0, 0  # The channel and turn of the group's hidden first collective
 
 
 class State(enum.Enum):
-    HELD = enum.auto()
+    JOINING = enum.auto()
     SIZES = enum.auto()
     PAYLOADS = enum.auto()
     COMPARING = enum.auto()
@@ -55,7 +55,7 @@ class State(enum.Enum):
 
 
 class CollectiveState:
-    state = State.HELD
+    state = State.JOINING
     payloads: Payloads | None = None  # Most calls have none.
     # After a mismatch, a call and the hidden all-gather that compares the ranks' calls.
     comparison: Key | None = None
@@ -205,7 +205,7 @@ class Collectives:
 
     def waiting_for(self, call: CollectiveState) -> set[int]:
         """Return the peers that hold a call up."""
-        if call.state is State.HELD:
+        if call.state is State.JOINING:
             return self._relay.unheard(_JOIN)
         if call.comparison:
             return self._waiting_for_sizes(call.comparison)
@@ -243,7 +243,7 @@ class Collectives:
         self._effects.append(Joined(addresses, layout.local_ranks(self._rank)))
         self.use_layout(layout)
         for call in list(self.calls.values()):
-            if call.state is State.HELD and call.key in self.calls:
+            if call.state is State.JOINING and call.key in self.calls:
                 self._begin(call, is_written=False)
 
     def use_layout(self, layout: Layout) -> None:
@@ -291,7 +291,7 @@ class Collectives:
         """Act on each verdict in turn, and forget the rows that no call needs any more."""
         while table.first_kept < self._made.get(table.channel, 0):
             call = self.calls.get((table.channel, table.first_kept))
-            if call and call.state is State.HELD:
+            if call and call.state is State.JOINING:
                 return
             if call and call.state is State.SIZES and call.turn < table.first_refused:
                 verdict = table.verdict(call.turn, len(self._shared.senders))

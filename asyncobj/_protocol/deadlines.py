@@ -159,7 +159,7 @@ class Deadlines:
         return _Blame(ranks, words)
 
     def _blame(self, call: CollectiveState, made: Mapping[int, Turns] | None) -> _Blame:
-        if made is not None and call.state in (State.HELD, State.SIZES):
+        if made is not None and call.state in (State.JOINING, State.SIZES):
             others = (rank for rank in range(self._size) if rank != self._rank)
             late = {rank for rank in others if made.get(rank, {}).get(call.channel, 0) <= call.turn}
             if late:

@@ -17,7 +17,7 @@ class Kind(enum.IntEnum):
     INLINE = 1  # The data is an encoded object.
     OFFER = 2  # A payload will follow.
     STAGED = 3  # A payload will follow once the sender's accelerator has written it.
-    HELD = 4  # A small message will follow; its sender is out of credit.
+    SMALL_OFFER = 4  # A small message will follow; its sender is out of credit.
     FAILED = 5  # The data says why the sender cannot do its part.
     DISAGREED = 6  # The sender has seen two signatures that do not agree.
 
@@ -69,7 +69,7 @@ class Envelope(NamedTuple):
 
 
 class Accept(NamedTuple):
-    """Asks for a message that was offered or held."""
+    """Asks for a message that was offered."""
 
     number: int
 
@@ -82,7 +82,7 @@ class Decline(NamedTuple):
 
 
 class Body(NamedTuple):
-    """The object of a held message that has been accepted."""
+    """The object of a small message that has been accepted."""
 
     number: int
     data: bytes

@@ -39,7 +39,7 @@ _MAX_FETCHED = 16  # So many of one source's messages may be on their way to pos
 
 class Mailbox:
     def __init__(self, shared: SharedState, effects: list[Effect], losses: Losses) -> None:
-        self.held: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
+        self.buffered: Counter[int] = Counter()  # The bytes of accepted messages, by channel.
         self._rank = shared.rank
         self._size = shared.size
         self._matcher = shared.matcher
@@ -198,7 +198,7 @@ class Mailbox:
         self._changed[message.address, src] = None
         self._recount(place)
         if message.content is not None:
-            if place.claim or self.held[channel] <= self._room(channel):
+            if place.claim or self.buffered[channel] <= self._room(channel):
                 self._repay(message)
             return
         self._incomplete[src, message.number] = place
@@ -302,8 +302,8 @@ class Mailbox:
     def _accept_within_room(self, channel: int) -> None:
         while channel in self._wanted:
             place = next(iter(self._wanted[channel]))
-            held, cost = self.held[channel], _cost(place.message)
-            if held and cost and held + cost > self._room(channel):
+            buffered, cost = self.buffered[channel], _cost(place.message)
+            if buffered and cost and buffered + cost > self._room(channel):
                 return
             self._accept(place, self._context(channel).max_bytes)
 
@@ -341,10 +341,10 @@ class Mailbox:
         cost = _cost(message) if message.is_accepted and not place.claim else 0
         if cost != place.counted:
             channel = message.address[0]
-            self.held[channel] += cost - place.counted
+            self.buffered[channel] += cost - place.counted
             place.counted = cost
-            if not self.held[channel]:
-                del self.held[channel]
+            if not self.buffered[channel]:
+                del self.buffered[channel]
 
     def _context(self, channel: int) -> Context:
         return self._contexts.get(channel, _UNSEEN)

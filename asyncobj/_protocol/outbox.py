@@ -50,7 +50,7 @@ def envelope_of(
         elif has_credit:
             kind, nbytes, data = Kind.INLINE, len(encoded), encoded
         else:
-            kind, nbytes, data = Kind.HELD, len(encoded), b""
+            kind, nbytes, data = Kind.SMALL_OFFER, len(encoded), b""
     channel = request.context.number
     return Envelope(channel, action.tag, number, request.weights_only, kind, nbytes, data)
 

@@ -102,7 +102,7 @@ class Traffic:
         messages = [place.message for place in places if not place.claim]
         sizes = [message.nbytes for message in messages if message.is_accepted and message.nbytes]
         held = sum(sizes) + len(sizes) * MESSAGE_OVERHEAD
-        assert held == self.root.engine.mailbox.held[self.context.number]
+        assert held == self.root.engine.mailbox.buffered[self.context.number]
         # Each queue of each source may have one message that a withdrawn receive had asked for.
         asked_for = 2 * len(self.sim.ranks) + 1
         assert held <= self.context.max_buffered + asked_for * (LARGE + MESSAGE_OVERHEAD)
@@ -137,7 +137,9 @@ def test_a_discarded_channel_keeps_nothing_and_returns_its_credit():
         sim.run()
         assert all(isinstance(call.outcome, dict) for call in kept)
         mailbox = root.engine.mailbox
-        assert not (root.has_mail_left() or mailbox.held or mailbox._incomplete or mailbox._wanted)
+        assert not (
+            root.has_mail_left() or mailbox.buffered or mailbox._incomplete or mailbox._wanted
+        )
         for rank in sim.ranks:
             repaid = rank.shared.credit_returned.get(0, 0) + mailbox._owed[rank.rank]
             assert repaid == rank.shared._send_order(0).credit_spent()

@@ -46,7 +46,7 @@ class Collection:
                 sim.at(sim.now + self.random.random() * 0.1, rank.leave)
         sim.run()
         assert all(task.done() for rank, task in running if rank.alive), "a rank hung"
-        assert not self.root.has_mail_left() and not self.root.engine.mailbox.held
+        assert not self.root.has_mail_left() and not self.root.engine.mailbox.buffered
 
     async def read(self):
         while self.streams.open or self.streams.arrived:

@@ -104,7 +104,7 @@ def messages_come_once_and_in_order(seed):
         texts = [text for sender, text in received if sender == src]
         expected = [f"{number} from {src} to 0".encode() for number in range(count)]
         assert (texts if receiver_count == 1 else sorted(texts)) == expected
-    assert not threads.rank.has_mail_left() and not threads.rank.engine.mailbox.held
+    assert not threads.rank.has_mail_left() and not threads.rank.engine.mailbox.buffered
 
 
 def receives_are_served_in_the_order_posted(seed):

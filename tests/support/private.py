@@ -140,7 +140,7 @@ def engine_entries():
 
 def mail_bytes():
     """Count the messages that the default group holds here with no receive for them."""
-    return sum(_world_transport().engine.mailbox.held.copy().values())
+    return sum(_world_transport().engine.mailbox.buffered.copy().values())
 
 
 def service_tasks():
