@@ -105,7 +105,7 @@ class Callers:
         if writer and not writer.append(frame):
             return False
         # The row becomes whole only now, so the call cannot end before the others have its frame.
-        table.file(shared.rank, frame)
+        table.file_frame(shared.rank, frame)
         # If the engine takes the ticket before this line, it writes and files the frame again.
         ticket.is_written = True
         return all(part.data for part in frame.parts)  # An offer of a payload has no data.

@@ -64,7 +64,7 @@ class Logs:
         except OSError:
             link.send(LogRefusal(offer.purpose))
             return
-        reader = LogReader(peer, file, offer.offset, self._shared.size, self._shared.file)
+        reader = LogReader(peer, file, offer.offset, self._shared.size, self._shared.file_frame)
         if offer.purpose == Purpose.SIZES:
             self.sizes_readers = self.sizes_readers | {peer: reader}
         else:

@@ -70,4 +70,4 @@ class Announcer:
         frame, unsent = self._unsent[key]
         if not unsent:
             del self._unsent[key]
-            self._shared.file(self._shared.rank, frame)
+            self._shared.file_frame(self._shared.rank, frame)

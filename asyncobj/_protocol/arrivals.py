@@ -3,7 +3,7 @@
 A sender numbers its envelopes to each peer. They are read in that order, but any of them may be
 read again: by a second thread, or because both the sender's caller and its engine have written it.
 
-Who may touch what: any thread may call `file`. Only the engine's thread calls `take`.
+Who may touch what: any thread may call `file_frame`. Only the engine's thread calls `take`.
 """
 
 from asyncobj._protocol.frames import Envelope, Kind, decode_text
@@ -19,7 +19,7 @@ class Arrivals:
         self._taken: dict[int, int] = {}  # How many the engine has taken, by source.
         self._sources_with_news: set[int] = set()
 
-    def file(self, src: int, envelope: Envelope) -> None:
+    def file_frame(self, src: int, envelope: Envelope) -> None:
         key = src, envelope.number
         place = self._untaken.setdefault(key, Place(self._message_of(src, envelope)))
         # `take` counts a message before it removes the entry. So if the line above has just made a

@@ -145,7 +145,7 @@ class Collectives:
             is_wanted = frame.turn < self._shared.table(frame.channel).first_refused
             self._relay.on_frame(peer, frame, is_wanted)
         else:
-            self._shared.file(peer, frame)
+            self._shared.file_frame(peer, frame)
 
     def on_sizes_sent(self, peer: int, frame: Sizes) -> None:
         if frame.scope == Scope.RELAYED:

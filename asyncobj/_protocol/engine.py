@@ -107,7 +107,7 @@ class Engine:
             case frames.Sizes():
                 self.collectives.on_sizes(peer, frame)
             case frames.Envelope():
-                self.shared.file(peer, frame)
+                self.shared.file_frame(peer, frame)
             case frames.Body():
                 self.mailbox.on_content(peer, frame.number, frame.data)
             case frames.Accept():

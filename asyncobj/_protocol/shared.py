@@ -91,14 +91,14 @@ class SharedState:
         in_use = self._send_order(peer).credit_spent() - self.credit_returned.get(peer, 0)
         return cost if in_use + cost <= window(request.context, self.size) else 0
 
-    def file(self, peer: int, frame: Sizes | Envelope) -> None:
+    def file_frame(self, peer: int, frame: Sizes | Envelope) -> None:
         """Add a frame that has come from a peer, or one of sizes that this rank has written."""
         if type(frame) is Envelope:
-            self.arrivals.file(peer, frame)
+            self.arrivals.file_frame(peer, frame)
             return
         assert type(frame) is Sizes
         table = self.table(frame.channel)
-        table.file(peer if frame.scope == _OWN else REMOTE, frame)
+        table.file_frame(peer if frame.scope == _OWN else REMOTE, frame)
         self.changed_tables.add(table)
 
     def take_tickets(self) -> list[Ticket]:

@@ -6,8 +6,9 @@ same whether it has come by a log or by a link. So filing it twice changes nothi
 is whole keeps its meaning. The verdict depends on the rows alone. So a waiter, an event loop and
 the I/O thread all call `verdict`, and whichever comes first ends the call.
 
-Who may touch what: any thread may call `file`, `verdict` and `missing`. Only the engine's thread
-calls `refuse_from`, `forget_first` and `discard`, which are all that ever takes something away.
+Who may touch what: any thread may call `file_frame`, `verdict` and `missing`. Only the engine's
+thread calls `refuse_from`, `forget_first` and `discard`, which are all that ever takes something
+away.
 """
 
 import math
@@ -75,7 +76,7 @@ class Table:
         # is still true, and only makes the next thread judge some rows again.
         self._agreed = 0
 
-    def file(self, sender: int, frame: Sizes) -> None:
+    def file_frame(self, sender: int, frame: Sizes) -> None:
         turn = frame.turn
         self.rows.setdefault(turn, {})[sender] = frame
         # This may be a repeat of a frame whose row is forgotten. Checking first would leave the row

@@ -151,7 +151,7 @@ class LogReader:
         offset = self.offset
         frames = self.writer.frames[offset : offset + 3]
         for frame in frames:
-            self.owner.shared.file(self.peer, frame)
+            self.owner.shared.file_frame(self.peer, frame)
         self.offset = offset + len(frames)
         return bool(frames)
 
