@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import cast
+from typing import Literal, cast
 
 from asyncobj import _atomic
 from asyncobj._call.loading import Contents, Unpickling, load_plain
@@ -40,6 +40,9 @@ from asyncobj._protocol.requests import (
 from asyncobj._protocol.tickets import Ticket
 from asyncobj._runtime import call_site, trace, workers
 from asyncobj._runtime.failures import Failed, describe, detach
+
+# What a call is waiting for. It reaches "unpickle" when all its contents have come.
+Phase = Literal["sizes", "payload", "unpickle"]
 
 _IMPORT_WAIT = 1.0  # How long a worker leaves unpickling to a caller that is importing.
 _MAX_COMBINED_HERE = 2**14  # So many bytes of numbers are reduced in a millisecond or two.
@@ -76,7 +79,7 @@ class Call(Promise):
         self.options = options
         self.caller = caller or devices.caller()
         self.is_blocking = is_blocking
-        self.phase = "sizes"
+        self.phase: Phase = "sizes"
         self.is_forfeit = False  # Whether it only tells other ranks that this one has failed.
         # These two are the transport's notes. It changes the rest only through methods.
         self.ticket: Ticket | None = None
@@ -147,7 +150,7 @@ class Call(Promise):
         is_left = self._is_released and self._unpickles_on_waiter
         return is_left and self._thread == threading.get_ident() and self.is_blocking
 
-    def enter(self, phase: str) -> None:
+    def enter(self, phase: Phase) -> None:
         self.phase = phase
         if self.trace:
             self.trace.enter(phase)

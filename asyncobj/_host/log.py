@@ -78,7 +78,7 @@ class LogReader:
         group_size: int,
         file_frame: Callable[[int, Any], None],
     ) -> None:
-        """`file_frame` takes the peer and a frame. It must ignore one that it has had before."""
+        """`file_frame` is that of `SharedState`, which ignores a frame that it has had before."""
         self.peer = peer
         self._file = file
         self._group_size = group_size

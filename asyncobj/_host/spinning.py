@@ -5,10 +5,11 @@ harmless.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from asyncobj._call.call import Call
 from asyncobj._compat import system
+from asyncobj._host.callers import Callers
 from asyncobj._host.polling import Polling
 
 SPIN_PER_RANK = 0.001  # Ranks that share a core each need their turn on it.
@@ -18,9 +19,8 @@ _SKIPS = (0, 0, 0, 4, 16, 64)
 
 
 class Spinning:
-    def __init__(self, size: int, look: Callable[[Call], bool], polling: Polling) -> None:
-        """`look` delivers a call's result if it can, and returns whether to look again."""
-        self._look = look
+    def __init__(self, size: int, callers: Callers, polling: Polling) -> None:
+        self._callers = callers
         self._polling = polling
         self._spin_time = SPIN_PER_RANK * size
         self._long_spins = 0
@@ -28,7 +28,7 @@ class Spinning:
 
     def wait(self, call: Call, give_up_at: float) -> Iterator[None]:
         """Look until the call has its result or the time is up. Yield between two looks."""
-        if self._look(call):
+        if self._callers.look(call):
             if self._skips_left > 0:
                 self._skips_left -= 1
             else:
@@ -47,7 +47,7 @@ class Spinning:
             system.yield_processor()
             yield
             now = time.monotonic()
-            if not self._look(call):
+            if not self._callers.look(call):
                 break
         last_look = time.monotonic() - now
         if time.thread_time() - began - last_look > _LONG_SPIN:

@@ -71,7 +71,7 @@ class HostTransport(Transport):
         self._polling = Polling(self._io, self._do_work)
         self.logs = Logs(self._shared, self._polling)
         self._callers = Callers(self._shared, self.logs, self._polling)
-        self._spinning = Spinning(self.size, self._callers.look, self._polling)
+        self._spinning = Spinning(self.size, self._callers, self._polling)
         self._withdrawn: deque[Ticket] = deque()  # Those that the engine has yet to hear of.
         self._contexts: dict[int, Context] = {}  # By channel, until the mailbox has them.
         # The rest belongs to the I/O thread.

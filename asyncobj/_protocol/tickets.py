@@ -13,6 +13,7 @@ class Ticket:
     """A call on its way to the engine."""
 
     def __init__(self, request: Request, contribution: Contribution, call: Any) -> None:
+        """`call` is the `Call` of `_call/call.py`. The protocols only carry it."""
         self.request = request
         # This is its turn if it is a collective, or its place among the messages to its peer.
         self.number: int | None = None
