@@ -17,7 +17,7 @@ from asyncobj._protocol.requests import EVERYONE, Collective
 from asyncobj._services.jobs import running
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.mapping import run_map
-from asyncobj._services.jobs.records import Terms
+from asyncobj._services.jobs.messages import Terms
 from asyncobj._services.jobs.sharing import Share
 from asyncobj._services.jobs.source import MAX_AHEAD
 from asyncobj._services.jobs.streaming import Items, Stream, Streaming

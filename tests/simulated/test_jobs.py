@@ -9,7 +9,7 @@ import pytest
 from asyncobj._protocol import operations
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.requests import Collective, Context
-from asyncobj._services.jobs.records import Problem, Terms
+from asyncobj._services.jobs.messages import Problem, Terms
 from asyncobj._services.jobs.runner import Runner, drain
 from asyncobj._services.jobs.scheduler import Scheduler
 from tests.simulated.seeds import for_each_seed, random_simulation

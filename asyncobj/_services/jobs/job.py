@@ -15,7 +15,7 @@ from asyncobj._protocol.deadlines import MIN_COLLECTIVE_TIMEOUT
 from asyncobj._protocol.requests import Failure
 from asyncobj._runtime.failures import clone, describe
 from asyncobj._services.coding import Coder
-from asyncobj._services.jobs.records import Problem, Terms
+from asyncobj._services.jobs.messages import Problem, Terms
 from asyncobj._services.jobs.runner import Runner
 from asyncobj._services.jobs.scheduler import Scheduler, describe_lateness
 from asyncobj._services.mail import Arrived, Event

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from asyncobj._protocol.requests import Encoded
 from asyncobj._services import mail
-from asyncobj._services.jobs.records import TO_RUNNER, TO_SCHEDULER, Problem, Says, Terms
+from asyncobj._services.jobs.messages import TO_RUNNER, TO_SCHEDULER, Problem, Says, Terms
 from asyncobj._services.mail import Arrived, Event, Header, Port
 
 T = TypeVar("T")

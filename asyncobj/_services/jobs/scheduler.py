@@ -18,7 +18,7 @@ from typing import Any
 from asyncobj._errors import name_ranks
 from asyncobj._protocol.requests import Encoded
 from asyncobj._services import mail
-from asyncobj._services.jobs.records import TO_RUNNER, TO_SCHEDULER, Problem, Says, Terms
+from asyncobj._services.jobs.messages import TO_RUNNER, TO_SCHEDULER, Problem, Says, Terms
 from asyncobj._services.mail import Arrived, Event, Header, Port
 
 Result = tuple[int, Arrived | Problem]

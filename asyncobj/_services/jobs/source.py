@@ -8,7 +8,7 @@ from functools import partial
 from asyncobj._call.promise import Promise
 from asyncobj._protocol.requests import Encoded
 from asyncobj._services.jobs.job import Job, add_note
-from asyncobj._services.jobs.records import Problem
+from asyncobj._services.jobs.messages import Problem
 from asyncobj._services.jobs.runner import drain
 from asyncobj._services.mail import size_of
 from asyncobj._services.waiting import done_within

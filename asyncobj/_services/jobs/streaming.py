@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from asyncobj._call.promise import call_on
 from asyncobj._errors import ClosedError
 from asyncobj._services.jobs.job import Job
-from asyncobj._services.jobs.records import Problem
+from asyncobj._services.jobs.messages import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
 from asyncobj._services.jobs.source import Source
 from asyncobj._services.mail import Arrived, size_of
