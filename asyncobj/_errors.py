@@ -4,7 +4,12 @@ from collections.abc import Iterable
 
 
 class AsyncObjError(RuntimeError):
-    """Base of the library's errors. `ranks` lists the ranks at fault, within the group."""
+    """Base of the library's errors. `ranks` lists the ranks at fault, within the group.
+
+    `index` is that of the item of a `map` or an `imap` that has failed, and otherwise None.
+    """
+
+    index: int | None = None
 
     def __init__(self, message: str = "", *, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -12,7 +17,13 @@ class AsyncObjError(RuntimeError):
 
 
 class RemoteError(AsyncObjError):
-    """Another rank could not do its part of this call. The channel still works."""
+    """Another rank could not do its part of this call. The channel still works.
+
+    In a `map` or an `imap`, `type_name` and `message` are those of the original exception.
+    """
+
+    type_name: str | None = None
+    message: str | None = None
 
 
 class MismatchError(AsyncObjError):
