@@ -1,0 +1,59 @@
+"""Torch's grad, inference and autocast modes belong to a thread. This takes them somewhere else."""
+
+import contextlib
+import types
+from collections.abc import Coroutine, Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from asyncobj._compat import devices
+
+
+class Modes(NamedTuple):
+    is_inference: bool
+    is_grad_enabled: bool
+    autocasts: list[
+        tuple[str, torch.dtype, bool]
+    ]  # A device type, its dtype, and whether it is on.
+    caches_casts: bool
+
+    @classmethod
+    def current(cls) -> "Modes":
+        autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", devices.accelerator())
+            if kind and torch.amp.is_autocast_available(kind)
+        ]
+        is_inference, is_grad_enabled = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        return cls(is_inference, is_grad_enabled, autocasts, torch.is_autocast_cache_enabled())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Change only what differs, so that modes which the block itself sets can outlast it."""
+        outer = Modes.current()
+        with contextlib.ExitStack() as stack:
+            if self.is_inference != outer.is_inference:
+                stack.enter_context(torch.inference_mode(self.is_inference))
+            if self.is_grad_enabled != torch.is_grad_enabled():  # Inference mode changes this too.
+                stack.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
+            for kind, dtype, is_on in self.autocasts:
+                if (kind, dtype, is_on) not in outer.autocasts:
+                    stack.enter_context(torch.autocast(kind, dtype, is_on, self.caches_casts))
+            yield
+
+    @types.coroutine
+    def run(self, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, None, None]:
+        """Await a coroutine in these modes. The loop's other tasks keep theirs while it waits."""
+        error: BaseException | None = None
+        while True:
+            try:
+                with self.applied():
+                    awaited = coroutine.send(None) if error is None else coroutine.throw(error)
+            except StopIteration:
+                return
+            try:
+                error = None
+                yield awaited
+            except BaseException as thrown:
+                error = thrown
