@@ -6,7 +6,7 @@ import pickle
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch.distributed as dist
 
@@ -573,6 +573,7 @@ class Channel(ChannelBase):
         """
         return jobs.share(self, items, timeout)
 
+    @overload
     def map(
         self,
         fn: Callable[[T], S],
@@ -583,18 +584,51 @@ class Channel(ChannelBase):
         chunksize: int | None = None,
         return_exceptions: bool = False,
         max_retries: int = 0,
+        batch_size: None = None,
+        item_timeout: Timeout = None,
         timeout: Timeout = None,
-    ) -> Future[list[S] | None]:
+    ) -> Future[list[S] | None]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[list[T]], Iterable[S]],
+        items: Sequence[T],
+        root: int | None = 0,
+        *,
+        progress: Callable[[int], object] | None = None,
+        chunksize: int | None = None,
+        return_exceptions: bool = False,
+        max_retries: int = 0,
+        batch_size: int,
+        item_timeout: Timeout = None,
+        timeout: Timeout = None,
+    ) -> Future[list[S] | None]: ...
+
+    def map(
+        self,
+        fn: Callable[[Any], object],
+        items: Sequence[T],
+        root: int | None = 0,
+        *,
+        progress: Callable[[int], object] | None = None,
+        chunksize: int | None = None,
+        return_exceptions: bool = False,
+        max_retries: int = 0,
+        batch_size: int | None = None,
+        item_timeout: Timeout = None,
+        timeout: Timeout = None,
+    ) -> Future[Any]:
         """Apply a function to a sequence that the ranks share out. Every rank calls this.
 
         It runs `fn` on the calling thread, and returns when no item is left.
 
         Args:
-            fn: takes one item.
+            fn: takes one item, or with `batch_size` a list of them.
             items: a sequence, with the same items in the same order on every rank.
             root: the rank that gets the results, or `None` for every rank.
             progress: called on the root (rank 0 for `None`) with the number of new results.
-            chunksize, return_exceptions, max_retries: as for `imap`.
+            chunksize, return_exceptions, max_retries, batch_size, item_timeout: as for `imap`.
             timeout: bounds each wait, and not the whole job.
 
         Returns:
@@ -607,12 +641,12 @@ class Channel(ChannelBase):
             >>> Channel().map(len, ["a", "bcd"]).wait()
             [1, 3]
         """
-        options = chunksize, return_exceptions, max_retries
+        options = jobs.Options(chunksize, return_exceptions, max_retries, batch_size, item_timeout)
         return jobs.map_items(self, fn, items, root, progress, options, timeout)
 
     def imap(
         self,
-        fn: Callable[[T], object] | None,
+        fn: Callable[[T], object] | Callable[[list[T]], object] | None,
         items: Iterable[T] | AsyncIterable[T] | None = None,
         root: int = 0,
         *,
@@ -621,6 +655,8 @@ class Channel(ChannelBase):
         concurrency: int = 1,
         return_exceptions: bool = False,
         max_retries: int = 0,
+        batch_size: int | None = None,
+        item_timeout: Timeout = None,
         timeout: Timeout = None,
     ) -> Stream[Any]:
         """Apply a function to one rank's items on all ranks, and stream the results to that rank.
@@ -629,19 +665,23 @@ class Channel(ChannelBase):
         ends when the root leaves its loop.
 
         Args:
-            fn: takes one item. Under `async for` it may be an `async def`. With `None`, this rank
-                runs no items.
+            fn: takes one item, or with `batch_size` a list of them. Under `async for` it may be an
+                `async def`. With `None`, this rank runs no items.
             items: any iterable, on `root`. It is ignored elsewhere.
             root: the rank that has the items and gets the results.
             ordered: whether the results keep the order of `items`.
             chunksize: how many items a rank takes at once. `None` adapts that to their speed.
-            concurrency: how many items of an `async def` this rank has under way.
+            concurrency: how many calls of an `async def` this rank has under way.
             return_exceptions: whether an item's error is its result, so that the job goes on.
-            max_retries: how many more times an item is run if the rank that holds it is lost.
+            max_retries: how many more times an item is run if it times out or its rank is lost.
+            batch_size: `fn` takes a list of up to so many items, and returns as many results. If it
+                fails on a batch, those items run again singly.
+            item_timeout: bounds one call of `fn`. Past it that try has failed with `DeadlineError`.
             timeout: bounds each wait, and not the whole job.
 
         Returns:
             An iterator, plain or `async`, of `(index, result)` on `root`, and of nothing elsewhere.
+            On `root`, its `cancel(index)` gives up on one item.
 
         Raises:
             TypeError, ValueError: an argument is wrong, or the transport is `"group"`.
@@ -649,8 +689,11 @@ class Channel(ChannelBase):
         Example:
             >>> list(Channel().imap(len, iter(["a", "bcd"])))
             [(0, 1), (1, 3)]
+            >>> results = Channel().imap(sorted, [1, 2, 3], batch_size=2)
+            >>> results.cancel(1), list(results)
+            (True, [(0, 1), (2, 3)])
         """
-        options = chunksize, return_exceptions, max_retries
+        options = jobs.Options(chunksize, return_exceptions, max_retries, batch_size, item_timeout)
         return jobs.imap(self, fn, items, root, ordered, concurrency, options, timeout)
 
     def stacks(

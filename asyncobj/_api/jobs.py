@@ -1,9 +1,10 @@
 """Checks the arguments of `share`, `map` and `imap`, and opens their job."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asyncobj._api import actions, checks
 from asyncobj._api.handle import ChannelBase, handle_for
@@ -11,20 +12,27 @@ from asyncobj._api.item_checksum import checksum_of
 from asyncobj._api.turn import OpeningTurn
 from asyncobj._call import results
 from asyncobj._call.future import Future
-from asyncobj._call.options import Timeout
+from asyncobj._call.options import Timeout, seconds
 from asyncobj._protocol import operations
 from asyncobj._protocol.requests import EVERYONE, Collective
 from asyncobj._services.jobs import running
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.mapping import run_map
-from asyncobj._services.jobs.messages import Terms
+from asyncobj._services.jobs.messages import MAX_ITEMS, Terms
 from asyncobj._services.jobs.sharing import Share
-from asyncobj._services.jobs.source import MAX_AHEAD
 from asyncobj._services.jobs.streaming import Items, Stream, Streaming
 
 T = TypeVar("T")
-# A job's `chunksize`, `return_exceptions` and `max_retries`.
-Options = tuple[int | None, bool, int]
+
+
+class Options(NamedTuple):
+    """The options that `map` and `imap` have in common, as the user has given them."""
+
+    chunksize: int | None
+    return_exceptions: bool
+    max_retries: int
+    batch_size: int | None
+    item_timeout: Timeout
 
 
 def share(channel: ChannelBase, items: Sequence[T], timeout: Timeout) -> Share[T]:
@@ -136,17 +144,29 @@ class _JobTurn(OpeningTurn):
 
 
 def _terms(root: int, length: int | None, options: Options) -> Terms:
-    chunksize, return_exceptions, max_retries = options
-    if chunksize is not None:
-        chunksize = min(checks.at_least(chunksize, "chunksize", 1), MAX_AHEAD)
-    retries = checks.at_least(max_retries, "max_retries", 0)
     return Terms(
         root,
         length,
-        chunksize=chunksize,
-        return_exceptions=bool(return_exceptions),
-        max_retries=retries,
+        chunksize=_item_count(options.chunksize, "chunksize"),
+        return_exceptions=bool(options.return_exceptions),
+        max_retries=checks.at_least(options.max_retries, "max_retries", 0),
+        batch_size=_item_count(options.batch_size, "batch_size"),
+        item_timeout=_item_timeout(options.item_timeout),
     )
+
+
+def _item_count(value: int | None, name: str) -> int | None:
+    return None if value is None else min(checks.at_least(value, name, 1), MAX_ITEMS)
+
+
+def _item_timeout(value: Timeout) -> float:
+    try:
+        limit = seconds(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"item_timeout is wrong: {error}") from None
+    if limit == 0:
+        raise ValueError("item_timeout must be above 0, or None for no limit")
+    return math.inf if limit is None else float(limit)
 
 
 def _length(items: Any) -> int:

@@ -27,8 +27,14 @@ async def negate(n: int) -> int:
     return -n
 
 
+def negate_all(numbers: list[int]) -> list[int]:
+    return [-n for n in numbers]
+
+
 async def services(channel: Channel, numbers: list[int]) -> None:
     assert_type(next(channel.imap(float, numbers)), tuple[int, Any])
+    assert_type(channel.imap(sorted, numbers, batch_size=8).cancel(0), bool)
+    assert_type(channel.map(negate_all, numbers, batch_size=8).wait(), list[int] | None)
     async for pair in channel.imap(negate, numbers):
         assert_type(pair, tuple[int, Any])
     assert_type(await channel.shrink(), Channel)

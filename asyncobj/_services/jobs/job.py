@@ -1,32 +1,43 @@
 """A job on real ranks. Its runner and scheduler live on the I/O thread, and this is the way there.
 
-The program's threads only use the runner's deques and post events, so Ctrl-C harms neither.
+Who may touch what: the program's threads use the runner and the backlog as those say, and otherwise
+only post events. So Ctrl-C harms neither. The methods at the end are for the I/O thread.
 """
 
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
 
 from asyncobj._call.call import Call
 from asyncobj._call.promise import Promise
-from asyncobj._errors import DeadlineError, MismatchError, PeerLostError, RemoteError
-from asyncobj._protocol import agreement
+from asyncobj._errors import (
+    AsyncObjError,
+    ClosedError,
+    DeadlineError,
+    MismatchError,
+    PeerLostError,
+    RemoteError,
+)
 from asyncobj._protocol.deadlines import MIN_COLLECTIVE_TIMEOUT
-from asyncobj._protocol.requests import Failure
-from asyncobj._runtime.failures import clone, describe
+from asyncobj._runtime.failures import clone
+from asyncobj._services import tasks
+from asyncobj._services.channel_port import ChannelPort
 from asyncobj._services.coding import Coder
-from asyncobj._services.jobs.messages import Problem, Terms
+from asyncobj._services.jobs import problems
+from asyncobj._services.jobs.messages import Start, Terms
+from asyncobj._services.jobs.problems import Kind, Problem
 from asyncobj._services.jobs.runner import Runner
-from asyncobj._services.jobs.scheduler import Scheduler, describe_lateness
-from asyncobj._services.mail import Arrived, Event
-from asyncobj._services.port import ChannelPort
+from asyncobj._services.jobs.scheduler import Scheduler
+from asyncobj._services.records import Arrived
 from asyncobj._services.subchannel import Subchannel
 from asyncobj._services.waiting import Changes, on_io_thread
+
+Event = Callable[[], object]
 
 
 class Job:
     def __init__(self, opening: Call, terms: Terms) -> None:
-        self.opening, self.channel = opening, Subchannel(opening)
+        self.opening = opening
+        self.channel = Subchannel(opening)
         self.coder = Coder(opening)
         if not terms.is_share:
             terms = terms._replace(timeout=max(self.channel.timeout, MIN_COLLECTIVE_TIMEOUT))
@@ -36,130 +47,132 @@ class Job:
         self.ended = Promise()
         self.own_error: BaseException | None = None  # Why this rank has stopped the job.
         port = ChannelPort(self.channel)
-        self.scheduler = Scheduler(port, terms, self._on_change, self._on_late)
-        self.runner = Runner(port, terms, self._on_change, self.scheduler.start)
+        self.scheduler = Scheduler(port, terms, _Surroundings(self.channel), self.changes.announce)
+        self.runner = Runner(port, terms, self._on_change)
         self._has_started = False
 
     def open(self, at_exit: Event) -> None:
-        """Start once the opening has ended. An exit calls `at_exit` and waits for the job's end."""
+        """Start once the opening has ended. An exit calls `at_exit` and waits for the job's end.
+
+        A call that has been interrupted in here may call it again.
+        """
         self.opening.session.exit_callbacks[self] = at_exit
-        self.after_opening(self._on_change)
+        self.opening.listen(partial(self.post, self._start))
 
     def post(self, event: Event) -> None:
-        """Run an event of the runner's or the scheduler's. The opening must have ended."""
-        on_io_thread(partial(self._run, event))
-
-    def after_opening(self, event: Event) -> None:
+        """Call a method of the runner's or the scheduler's, which may be before they run."""
         if not self.opening.is_inherited():
-            self.opening.listen(partial(self.post, event))
+            on_io_thread(event)
 
     def ask(self, grants_seen: int) -> None:
-        if self.runner.done or not self.runner.wanted:
+        if self.runner.done or not self.runner.is_asking:
             self.post(partial(self.runner.ask, grants_seen))
 
     def leave(self) -> None:
-        self.after_opening(self.runner.leave)
+        self.post(self.runner.leave)
 
-    def stop(self, error: BaseException, context: str = "") -> None:
-        """End the job on every rank, where it fails with `RemoteError`."""
-        self.own_error = self.own_error or error
-        self.after_opening(partial(self.runner.stop, self.problem(error, context)))
+    def stop(self, error: BaseException, problem: Problem | None = None) -> None:
+        """End the job on every rank. The others fail with `problem`, or else with the error's."""
+        if self.own_error is None:
+            self.own_error = error
+        self.post(partial(self.runner.stop, problem or self.problem(error, "The job failed")))
 
-    def problem(self, error: BaseException, context: str = "") -> Problem:
-        return Problem(False, [self.opening.session.rank], context + describe(error))
+    def problem(self, error: BaseException, what: str, index: int | None = None) -> Problem:
+        return problems.raised(self.opening.session.rank, error, what, index)
+
+    def error_for(self, problem: Problem) -> AsyncObjError:
+        return problem.to_error(self.opening.request)
 
     def error(self) -> BaseException | None:
         """Return why a job that has ended has failed on this rank."""
-        if self.own_error or not self.runner.ending:
+        if self.own_error is not None:
             return self.own_error
-        problem = self.runner.ending.problem
-        if type(problem) is TimeoutError:
-            text = f"{self.opening.request} timed out after {self.terms.timeout:g} s: {problem}"
-            return DeadlineError(text, ranks=[self.terms.root])
-        return self._error_for(problem) if isinstance(problem, Problem) else problem
+        problem = self.runner.problem
+        return self.error_for(problem) if isinstance(problem, Problem) else problem
 
-    def value_of(self, index: int, result: Arrived | Problem) -> object:
-        """Return what the root's program gets for an item."""
+    def load(self, index: int, result: Arrived | Problem) -> object:
+        """Return an item's result, or the `Problem` that `return_exceptions` makes its result."""
         if isinstance(result, Problem):
-            return self._error_for(result)
+            return result
         try:
             return self.coder.decode(result)
         except Exception as error:
-            context = f"The result of item {index} could not be received:\n"
+            what = f"The result of item {index} could not be received"
             if self.terms.return_exceptions:
-                return self._error_for(self.problem(error, context))
-            add_note(error, context)
+                return self.problem(error, what, index)
+            problems.annotate(error, what, index)
+            self.stop(error, self.problem(error, what, index))
             raise
-
-    def _error_for(self, problem: Problem) -> Exception:
-        request, (is_loss, ranks, text) = self.opening.request, problem
-        if is_loss:
-            return PeerLostError(f"{request} has lost a rank: {text}", ranks=ranks)
-        error = agreement.content_error(request, {ranks[0]: Failure(ranks[0], text)})
-        assert error
-        return error
 
     # The rest runs on the I/O thread.
 
-    def _run(self, event: Event) -> None:
-        if not self._has_started:
-            self._has_started = True
-            self._start()
-        if not self.ended.outcome:
-            event()
-        self._release_exit()
-
     def _start(self) -> None:
+        if self._has_started:
+            self._on_change()  # The exit callback may have been added anew.
+            return
+        self._has_started = True
         assert self.opening.outcome
-        failed, everyone = self.opening.outcome.failed, range(self.opening.session.size)
+        failed = self.opening.outcome.failed
         error = clone(failed.copy) if failed else None
         self.opening.ignore()  # The job reports its error.
         # After these the job exists on no rank. After another error it may exist on some.
         if not self.opening.is_started or isinstance(error, (MismatchError, RemoteError)):
-            self.own_error = self.own_error or error
-            self.ended.succeed()
-            return self._on_change()
-        runners: Iterable[int] = everyone
-        if isinstance(has_function := self.opening.outcome.value, list):
-            runners = [rank for rank in everyone if has_function[rank]]
-        if self.is_root:
-            self.scheduler.start(everyone, runners)
-        self.runner.start()
+            self._end_here(error)
+            return
+        members = runners = list(range(self.opening.session.size))
+        has_function = self.opening.outcome.value
+        if isinstance(has_function, list):
+            runners = [rank for rank in members if has_function[rank]]
         if not runners:
             error = ValueError(f"{self.opening.request}: every rank has passed fn=None")
+        run = partial(self.runner.run, self.scheduler, Start(members, runners))
+        running = tasks.start(self.channel.control, str(self.opening.request), run)
+        running.listen(partial(self.post, partial(self._after_running, running)))
         if error:
-            self._fail(error, is_final=True)
+            self._tell_others(error)
+            self._end_here(error)
 
-    def _fail(self, error: BaseException, is_final: bool = False) -> None:
-        self.own_error = self.own_error or error
-        problem = self.problem(error)
-        if isinstance(error, PeerLostError):
-            problem = Problem(True, error.ranks, str(error))
-        self.runner.leave() if self.terms.is_share else self.runner.stop(problem)
-        if is_final:
-            self.ended.succeed()
-            self._on_change()
+    def _tell_others(self, error: BaseException) -> None:
+        if self.terms.is_share:
+            self.runner.leave()
+        elif isinstance(error, PeerLostError):
+            self.runner.stop(Problem(Kind.LOST, error.ranks, f"The job has lost a rank: {error}"))
+        else:
+            self.runner.stop(self.problem(error, "The job failed"))
 
-    def _on_late(self, ranks: set[int]) -> None:
-        text = f"{self.opening.request} {describe_lateness(ranks, self.terms.timeout)}"
-        explained = self.channel.explained(DeadlineError(text, ranks=ranks))
-        explained.listen(partial(self.post, partial(self._fail_like, explained)))
+    def _after_running(self, running: Promise) -> None:
+        """The runner has ended the job by now, unless the group has closed or it has a bug."""
+        assert running.outcome
+        failed = running.outcome.failed
+        if failed and not self.ended.outcome:
+            self._end_here(failed.take())
+        elif failed and isinstance(failed.copy, ClosedError):
+            failed.mark_read()
 
-    def _fail_like(self, promise: Promise) -> None:
-        assert promise.outcome and promise.outcome.failed
-        self._fail(promise.outcome.failed.take())
-
-    def _release_exit(self) -> None:
-        if self.ended.outcome:
-            self.opening.session.exit_callbacks.pop(self, None)
+    def _end_here(self, error: BaseException | None) -> None:
+        if self.own_error is None:
+            self.own_error = error
+        self.ended.succeed()
+        self._on_change()
 
     def _on_change(self) -> None:
-        if self.runner.ending:
+        if self.runner.has_ended:
             self.ended.succeed()
-        self._release_exit()
+        if self.ended.outcome:
+            self.opening.session.exit_callbacks.pop(self, None)
         self.changes.announce()
 
 
-def add_note(error: BaseException, text: str) -> None:
-    with contextlib.suppress(AttributeError):  # Python 3.10 has no notes, nor a frozen dataclass.
-        error.add_note(text.rstrip(":\n"))  # type: ignore[attr-defined, unused-ignore]
+class _Surroundings:
+    def __init__(self, channel: Subchannel) -> None:
+        self._channel = channel
+
+    async def where(self, ranks: set[int]) -> str:
+        explained = self._channel.explained(DeadlineError("", ranks=ranks))
+        await tasks.when_done(explained)
+        assert explained.outcome and explained.outcome.failed
+        return str(explained.outcome.failed.take())
+
+    def why_lost(self, rank: int) -> str:
+        loss = self._channel.control.lost().get(rank)
+        return loss.reason if loss else "its messages no longer arrive"

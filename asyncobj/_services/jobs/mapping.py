@@ -1,35 +1,41 @@
-"""`Channel.map`: the caller runs items, while a worker of the root's puts the results in order."""
+"""`Channel.map`: the caller runs items, while a worker puts the results in order.
 
+Who may touch what: the list of results belongs to that worker until the future has it.
+"""
+
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._compat import devices
-from asyncobj._errors import PeerLostError, RemoteError
 from asyncobj._protocol.requests import EVERYONE
 from asyncobj._runtime import workers
 from asyncobj._runtime.failures import clone, detach
 from asyncobj._services.jobs.job import Job
+from asyncobj._services.jobs.messages import Made, Result
+from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.runner import drain
 from asyncobj._services.jobs.running import Function
+from asyncobj._services.records import BATCH_BYTES, size_of
 
-_ERRORS = (RemoteError, PeerLostError)
+Progress = Callable[[int], object]
+
 _TELLING_TIME = 1.0  # How long a rank whose function has raised waits for the others to be told.
 
 
 def run_map(
-    fn: Callable[[Any], object],
-    items: Sequence[object],
-    progress: Callable[[int], object] | None,
-    job: Job,
+    fn: Callable[[Any], object], items: Sequence[object], progress: Progress | None, job: Job
 ) -> Future[Any]:
     result = Promise("map")
     try:
         job.open(at_exit=lambda: None)
         if job.is_root:
-            workers.submit_blocking(partial(_collect, job, progress, result))
+            workers.submit_blocking(partial(_collect_on_root, job, progress, result))
+        elif _is_for_all(job):
+            workers.submit_blocking(partial(_collect_forwarded, job, result))
         else:
             job.ended.listen(partial(workers.submit, partial(_conclude, job, None, result)))
         job.opening.wait()
@@ -40,67 +46,117 @@ def run_map(
         raise
 
 
+def _is_for_all(job: Job) -> bool:
+    return job.channel.action.root == EVERYONE and job.opening.session.size > 1
+
+
 def _run_items(job: Job, function: Function) -> None:
-    while (change := job.changes.next) and not (job.ended.outcome or job.runner.is_dismissed):
+    while True:
+        change = job.changes.next
+        if job.ended.outcome or job.runner.is_dismissed:
+            return
         has_run = function.run_one()
-        if function.error:
+        if function.error is not None:
             job.ended.wait(_TELLING_TIME)
             raise function.error
         if not has_run:
             change.wait()
 
 
-def _collect(job: Job, progress: Callable[[int], object] | None, result: Promise) -> None:
+def _collect_on_root(job: Job, progress: Progress | None, result: Promise) -> None:
     values: list[object] = [None] * (job.terms.length or 0)
+    forwarder = _Forwarder(job) if _is_for_all(job) else None
     missing = len(values)
     try:
         job.opening.wait()
         with job.opening.caller.on_stream():
-            while (change := job.changes.next) and missing and not job.ended.outcome:
-                if not (arrived := list(drain(job.scheduler.results))):
-                    change.wait()
-                    continue
+            while missing and not job.ended.outcome:
+                arrived = _wait_for_results(job, job.scheduler.backlog.results)
                 for index, content in arrived:
-                    values[index] = job.value_of(index, content)
+                    value = job.load(index, content)
+                    if forwarder:
+                        forwarder.add(index, content, value)
+                    values[index] = _value_or_error(job, value)
                 missing -= len(arrived)
-                if progress:
+                if progress and arrived:
                     progress(len(arrived))
-            if not missing:
-                is_for_all = job.channel.action.root == EVERYONE and job.opening.session.size > 1
-                objects = [job.coder.encode(_with_plain_errors(values))] if is_for_all else []
-                job.post(partial(job.scheduler.end, None, objects))
+        if not missing:
+            if forwarder:
+                forwarder.send()
+            job.post(partial(job.scheduler.end, None))
     except BaseException as error:
         job.stop(detach(error))
     job.ended.wait()
     _conclude(job, values, result)
 
 
-def _conclude(job: Job, values: object, result: Promise) -> None:
-    if error := job.error():
+def _collect_forwarded(job: Job, result: Promise) -> None:
+    values: list[object] = [None] * (job.terms.length or 0)
+    failure: BaseException | None = None
+    with job.opening.caller.on_stream():
+        while True:
+            arrived = _wait_for_results(job, job.runner.forwarded)
+            if not arrived:
+                break
+            try:
+                for index, content in arrived:
+                    value = content if isinstance(content, Problem) else job.coder.decode(content)
+                    values[index] = _value_or_error(job, value)
+            except BaseException as error:  # It is this rank's alone, so the job goes on.
+                failure = failure or detach(error)
+    if failure and job.error() is None:
+        result.fail(failure)
+    else:
+        _conclude(job, values, result)
+
+
+def _wait_for_results(job: Job, results: deque[Result]) -> list[Result]:
+    """Return none only once the job has ended."""
+    while True:
+        change, has_ended = job.changes.next, job.ended.outcome
+        arrived = list(drain(results))
+        if arrived or has_ended:
+            return arrived
+        change.wait()
+
+
+def _value_or_error(job: Job, value: object) -> object:
+    return job.error_for(value) if type(value) is Problem else value
+
+
+def _conclude(job: Job, values: list[object] | None, result: Promise) -> None:
+    error = job.error()
+    if error is not None:
         result.fail(clone(error))
         return
-    assert job.runner.ending
     try:
         with job.opening.caller.on_stream():
-            for encoded in job.runner.ending.objects:
-                values = _with_errors(*cast(Any, job.coder.decode(encoded)))
             readiness = None if values is None else devices.mark_result(values)
         result.settle(Outcome(values, readiness=readiness))
     except BaseException as failure:
         result.fail(detach(failure))
 
 
-def _with_plain_errors(values: list[Any]) -> tuple[list[object], list[int]]:
-    """The restricted loader of `weights_only` admits no exception, so these travel as tuples."""
-    plain, failed = values.copy(), [i for i, value in enumerate(values) if type(value) in _ERRORS]
-    for index in failed:
-        error = values[index]
-        plain[index] = _ERRORS.index(type(error)), str(error), error.ranks
-    return plain, failed
+class _Forwarder:
+    """Sends the results on to the other ranks, each as an object, so `max_bytes` is for each."""
 
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._results: list[Made] = []
+        self._nbytes = 0
 
-def _with_errors(values: list[Any], failed: list[int]) -> list[object]:
-    for index in failed:
-        kind, text, ranks = values[index]
-        values[index] = _ERRORS[kind](text, ranks=ranks)
-    return values
+    def add(self, index: int, arrived: object, value: object) -> None:
+        if type(value) is Problem:
+            made: Made = index, value
+        elif type(arrived) is bytes:
+            made = index, arrived
+        else:  # The memory of a large one now belongs to the value.
+            made = index, self._job.coder.encode(value)
+        self._results.append(made)
+        self._nbytes += size_of(made[1])
+        if self._nbytes >= BATCH_BYTES:  # Each record goes to every rank, so they must be few.
+            self.send()
+
+    def send(self) -> None:
+        self._job.post(partial(self._job.scheduler.forward, self._results))
+        self._results, self._nbytes = [], 0

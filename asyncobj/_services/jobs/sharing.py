@@ -1,11 +1,15 @@
-"""The iterator of `Channel.share`. An index is done as soon as the program has it."""
+"""The iterator of `Channel.share`. An index is done as soon as the program has it.
+
+Who may touch what: any thread or task may iterate. It takes from the runner's `todo` in one step,
+and puts an index back there if it is interrupted before the program has that.
+"""
 
 import contextlib
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
@@ -13,6 +17,7 @@ from asyncobj._call.promise import Promise, hand_over
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._runtime.failures import clone
 from asyncobj._services.jobs.job import Job
+from asyncobj._services.jobs.messages import Batch
 from asyncobj._services.waiting import NothingYet, done_within
 
 T = TypeVar("T")
@@ -47,7 +52,7 @@ class Share(Generic[T]):
     def _attempt(self, stop: type[Exception]) -> tuple[int, T]:
         return hand_over([], partial(self._take, stop), self._give_back)
 
-    def _take(self, stop: type[Exception], offered: list[tuple[int, Any]]) -> tuple[int, T]:
+    def _take(self, stop: type[Exception], offered: list[Batch]) -> tuple[int, T]:
         job = self._job
         job.channel.refuse_if_inherited()
         job.opening.read()
@@ -58,7 +63,8 @@ class Share(Generic[T]):
             job.ask(grants_seen)
             raise NothingYet
         if not offered:
-            error, self._has_raised = None if self._has_raised else job.error(), True
+            error = None if self._has_raised else job.error()
+            self._has_raised = True
             raise clone(error) if error else stop
         index = offered[0][0]
         # Other ranks may end once the index is done, so reading the item must come first.
@@ -74,16 +80,16 @@ class Share(Generic[T]):
         return index, item
 
     def _mark_done(self, index: int) -> None:
-        self._job.runner.done.append((index, None, False))
+        self._job.runner.done.append((index, b""))
         self._job.post(self._job.runner.report)
 
-    def _give_back(self, entry: tuple[int, Any]) -> None:
-        self._job.runner.todo.appendleft(entry)
+    def _give_back(self, batch: Batch) -> None:
+        self._job.runner.todo.appendleft(batch)
         self._job.post(self._job.runner.report)
 
     def _late(self) -> Promise:
         job = self._job
-        ranks = job.scheduler.holders() or {job.runner.scheduler_rank}
+        ranks = job.scheduler.ledger.holders() or {job.runner.scheduler_rank}
         error = DeadlineError(
             f"{job.opening.request} had no index for {job.channel.timeout:g} s, waiting for "
             f"{name_ranks(ranks)}. Iterating again goes on waiting.",

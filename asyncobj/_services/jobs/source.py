@@ -1,74 +1,135 @@
-"""Reads the items of an `imap` on the root, a bounded way ahead of what the root has yielded."""
+"""Reads the items of an `imap` on the root, a bounded way ahead of what the root has yielded.
 
+An index is open from when it has been read until it is yielded or cancelled. Both of those begin by
+removing it from `open`, which only one of them can do.
+
+Who may touch what: the reader, which is a thread or a task, adds to `open` and writes the counts.
+Any thread may call `close`, `cancel` and `stop`. `_pass_on` is for the I/O thread.
+"""
+
+import asyncio
+import io
+import math
 import threading
 from collections import deque
 from collections.abc import AsyncIterable, Iterable
 from functools import partial
 
+import numpy as np
+import torch
+
 from asyncobj._call.promise import Promise
 from asyncobj._protocol.requests import Encoded
-from asyncobj._services.jobs.job import Job, add_note
-from asyncobj._services.jobs.messages import Problem
+from asyncobj._runtime.io_thread import is_io_thread
+from asyncobj._services.jobs import problems
+from asyncobj._services.jobs.job import Job
+from asyncobj._services.jobs.messages import MAX_ITEMS
+from asyncobj._services.jobs.modes import Modes
+from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.runner import drain
-from asyncobj._services.mail import size_of
+from asyncobj._services.records import size_of
 from asyncobj._services.waiting import done_within
 
-MAX_AHEAD = 10_000  # No more items than this are read ahead, so no chunk is larger.
+# From outside, a thread that is blocked in the source looks like one that waits for the GIL or a
+# core. So a batch that is not full gets this long, which is a few of the interpreter's switches.
+_FILL_TIME = 0.02
+_LEAVE_WAIT = 1.0
 _EXIT_WAIT = 3.0
 
 
 class Source:
-    """The reader writes the counts of what it has read, and the root's loop those of the rest."""
-
     def __init__(self, job: Job) -> None:
+        """The items are read in the modes that this thread has now."""
+        self.open: dict[int, int] = {}  # With the size of each item.
+        self.count = 0  # How many items have been read.
         self.error: BaseException | None = None
         self.problem: Problem | None = None  # What the other ranks hear of that error.
         self._job = job
-        self._fresh: deque[Encoded | Problem] = deque()
+        self._modes = Modes.current()
+        self._thread: threading.Thread | None = None
+        self._fresh: deque[tuple[int, Encoded | Problem | None]] = deque()
         self._is_posted = False
-        self._sizes: dict[int, int] = {}  # Of the items that are ahead, by index.
-        self._count = self._bytes_read = self._bytes_yielded = 0
+        self._cancelled_unread: dict[int, object] = {}
+        self._bytes_open = 0
+        self._closed_sizes: deque[int] = deque()  # The reader takes these off `_bytes_open`.
         self._waits: deque[Promise] = deque()  # The reader waits for room by these.
+        self._fill_time = _FILL_TIME
+        self._is_suspended = True  # Whether an async source is waiting for its next item.
+        self._open_when_full = 0  # While the reader waits for room, how many were open then.
+        self._is_exhausted = False
+        self._is_stopped = False
         job.ended.listen(self._wake)
 
     def read_on_thread(self, items: Iterable[object]) -> None:
+        self._is_suspended = False
+        if _is_at_hand(items):
+            self._fill_time = math.inf
         # An endless source may block for ever, which must hold up neither a worker nor an exit.
-        read = partial(self._read, items)
-        thread = threading.Thread(target=read, name="asyncobj-items", daemon=True)
-        self._job.opening.session.exit_callbacks[self] = partial(self._join_at_exit, thread)
-        thread.start()
+        self._thread = threading.Thread(
+            target=self._read, args=(items,), name="asyncobj-items", daemon=True
+        )
+        self._job.opening.session.exit_callbacks[self] = self._join_at_exit
+        self._thread.start()
 
-    async def read_async(self, items: AsyncIterable[object]) -> None:
-        try:
-            async for item in items:
-                self._add(item)
-                while room := self._lack_of_room():
-                    await done_within(room)
-                if self._job.ended.outcome:
-                    return
-        except Exception as error:
-            self.error = error
-        self._finish()
+    async def read_in_task(self, items: AsyncIterable[object]) -> None:
+        await self._modes.run(self._read_async(items))
 
-    def on_yielded(self, index: int) -> None:
-        self._bytes_yielded += self._sizes.pop(index)
+    def close(self, index: int) -> bool:
+        """Return whether the index was open, and make room for more."""
+        nbytes = self.open.pop(index, None)
+        if nbytes is None:
+            return False
+        self._closed_sizes.append(nbytes)
         if self._waits:
             self._wake()
+        return True
 
-    def _join_at_exit(self, thread: threading.Thread) -> None:
+    def cancel(self, index: int) -> bool:
+        """Return whether the index was open, or may yet be read."""
+        if index >= self.count:
+            if self._is_exhausted and index >= self.count:
+                return False
+            mark = object()
+            if self._cancelled_unread.setdefault(index, mark) is not mark:
+                return False
+            # The reader counts an item and then looks for its mark. If it has counted this one by
+            # now, whichever of the two removes the mark closes the index.
+            if index >= self.count or self._cancelled_unread.pop(index, None) is None:
+                return True
+        try:
+            return self.close(index)
+        finally:  # These may be repeated, and after Ctrl-C it is unknown whether they are needed.
+            if index not in self.open:
+                self._job.post(partial(self._job.scheduler.cancel, index))
+                self._wake()
+
+    def stop(self) -> None:
+        """Read no more, and wait a while for a read under way, which keeps a generator open."""
+        self._is_stopped = True
+        self._wake()
+        if not is_io_thread():  # A finalizer may call this on any thread.
+            self._join(_LEAVE_WAIT)
+
+    def _join_at_exit(self) -> None:
         """A thread that is inside torch when the interpreter ends aborts the process."""
-        if thread.is_alive():
-            thread.join(_EXIT_WAIT)
+        self._join(_EXIT_WAIT)
         self._job.opening.session.exit_callbacks.pop(self, None)
+
+    def _join(self, limit: float) -> None:
+        thread = self._thread
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join(limit)
+
+    # The reader runs these.
 
     def _read(self, items: Iterable[object]) -> None:
         try:
-            with self._job.opening.caller.on_stream():
+            with self._job.opening.caller.on_stream(), self._modes.applied():
                 for item in items:
                     self._add(item)
-                    while room := self._lack_of_room():
-                        room.wait()
-                    if self._job.ended.outcome:
+                    while self._is_full():
+                        self._room().wait()
+                    if self._is_over():
                         return
         except BaseException as error:
             self.error = error
@@ -76,37 +137,73 @@ class Source:
             self._job.opening.session.exit_callbacks.pop(self, None)
         self._finish()
 
-    def _add(self, item: object) -> None:
-        job, encoded = self._job, self._encode(item)
-        self._sizes[self._count] = nbytes = size_of(encoded)
-        self._count += 1
-        self._bytes_read += nbytes
-        self._fresh.append(encoded)
-        if not self._is_posted:
-            self._is_posted = True
-            job.post(self._pass_on)
+    async def _read_async(self, items: AsyncIterable[object]) -> None:
+        try:
+            async for item in items:
+                if self._is_suspended:
+                    self._is_suspended = False
+                    asyncio.get_running_loop().call_soon(self._on_suspended)
+                self._add(item)
+                while self._is_full():
+                    await done_within(self._room())
+                if self._is_over():
+                    return
+        except Exception as error:
+            self.error = error
+        self._finish()
 
-    def _encode(self, item: object) -> Encoded | Problem:
+    def _on_suspended(self) -> None:
+        """The loop runs this only once the reader's task waits, so no more items are at hand."""
+        self._is_suspended = True
+        self._post()
+
+    def _add(self, item: object) -> None:
+        index = self.count
+        encoded = None if index in self._cancelled_unread else self._encode(index, item)
+        nbytes = size_of(encoded)
+        self._bytes_open += nbytes
+        self.open[index] = nbytes
+        self.count = index + 1
+        if self._cancelled_unread and self._cancelled_unread.pop(index, None):
+            self.close(index)
+            self._job.post(partial(self._job.scheduler.cancel, index))  # The loop may wait for it.
+        self._open_when_full = 0
+        self._fresh.append((index, encoded))
+        self._post()
+
+    def _encode(self, index: int, item: object) -> Encoded | Problem:
         try:
             return self._job.coder.encode(item)
         except Exception as error:
-            context = f"Item {self._count} could not be sent:\n"
+            what = f"Item {index} could not be sent"
+            problem = self._job.problem(error, what, index)
             if self._job.terms.return_exceptions:
-                return self._job.problem(error, context)
-            add_note(error, context)
+                return problem
+            self.problem = problem
+            problems.annotate(error, what, index)
             raise
 
-    def _lack_of_room(self) -> Promise | None:
-        """Return what to wait for, or None if the reader may go on."""
-        if not self._is_full():
-            return None
-        self._waits.append(room := Promise())
-        return room if self._is_full() else None  # The loop may have made room meanwhile.
+    def _is_over(self) -> bool:
+        return self._is_stopped or self._job.ended.outcome is not None
 
     def _is_full(self) -> bool:
-        nbytes, job = self._bytes_read - self._bytes_yielded, self._job
-        is_full = len(self._sizes) >= MAX_AHEAD or nbytes >= job.terms.max_buffered
-        return is_full and not job.ended.outcome
+        while self._closed_sizes:
+            self._bytes_open -= self._closed_sizes.popleft()
+        if len(self.open) < MAX_ITEMS and self._bytes_open < self._job.terms.max_buffered:
+            return False
+        return bool(self.open) and not self._is_over()
+
+    def _room(self) -> Promise:
+        """Return a promise that is done once there may be room."""
+        room = Promise()
+        self._waits.append(room)
+        count = len(self.open)
+        if self._is_full():
+            self._open_when_full = count
+            self._post()
+        else:  # The loop has made room before it could see the promise.
+            room.succeed()
+        return room
 
     def _wake(self) -> None:
         for room in drain(self._waits):
@@ -114,11 +211,31 @@ class Source:
 
     def _finish(self) -> None:
         job = self._job
-        if self.error:
-            self.problem = job.problem(self.error, f"Reading item {self._count} failed:\n")
+        self._is_exhausted = True
+        if self.error is not None and not self.problem:
+            self.problem = job.problem(self.error, f"Reading item {self.count} failed")
         job.post(self._pass_on)
         job.post(partial(job.scheduler.add_no_more, self.problem))
 
+    def _post(self) -> None:
+        if not self._is_posted:
+            self._is_posted = True
+            self._job.post(self._pass_on)
+
     def _pass_on(self) -> None:
         self._is_posted = False
-        self._job.scheduler.add(drain(self._fresh))
+        scheduler, open_when_full = self._job.scheduler, self._open_when_full
+        # An index that is cancelled after this look is in the ledger when `cancel` gets there.
+        items = [item if index in self.open else None for index, item in drain(self._fresh)]
+        if open_when_full:
+            # More come as the loop makes room, unless all the open items wait for their batch.
+            scheduler.add(items, math.inf, most=open_when_full)
+        else:
+            scheduler.add(items, 0 if self._is_suspended else self._fill_time)
+
+
+def _is_at_hand(items: object) -> bool:
+    """Return whether the next item never has to be waited for."""
+    if isinstance(items, (io.TextIOWrapper, io.BufferedReader)):
+        return not items.closed and items.seekable()  # A pipe or a terminal is not.
+    return type(items) in (list, tuple, range, np.ndarray, torch.Tensor)

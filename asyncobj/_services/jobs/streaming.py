@@ -1,7 +1,12 @@
-"""The iterator of `Channel.imap`. It runs items, and on the root yields the results."""
+"""The iterator of `Channel.imap`. It runs items, and on the root yields the results.
+
+Who may touch what: one thread or task at a time iterates. Any thread may call `cancel`, and a
+finalizer may call `leave` on any thread.
+"""
 
 import asyncio
 import inspect
+import operator
 import weakref
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeVar
@@ -9,10 +14,10 @@ from typing import Any, Generic, TypeVar
 from asyncobj._call.promise import call_on
 from asyncobj._errors import ClosedError
 from asyncobj._services.jobs.job import Job
-from asyncobj._services.jobs.messages import Problem
+from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
 from asyncobj._services.jobs.source import Source
-from asyncobj._services.mail import Arrived, size_of
+from asyncobj._services.records import Arrived, size_of
 from asyncobj._services.waiting import done_within
 
 S = TypeVar("S")
@@ -31,14 +36,17 @@ class Streaming:
         concurrency: int,
     ) -> None:
         self._job = job
-        self._function = None if fn is None else Function(job, fn, None)
+        self._source = Source(job)
+        wanted = self._source.open if job.is_root else None
+        self._function = None if fn is None else Function(job, fn, wanted=wanted)
         self._is_async_def = inspect.iscoroutinefunction(fn)
         self._items = items if job.is_root else None
-        self._source = Source(job)
         self._ordered = ordered
         self._concurrency = concurrency
         self._early: dict[int, Arrived | Problem] = {}  # The results that wait for their turn.
         self._next_index = 0
+        if ordered:
+            job.scheduler.backlog.awaited = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._finalizers: list[weakref.finalize[Any, Any]] = []
         self._has_begun = self._is_finished = self._has_left = False
@@ -52,7 +60,8 @@ class Streaming:
                 self._begin(None)
             while True:
                 change, has_ended = job.changes.next, job.ended.outcome
-                if pair := self._take_result():
+                pair = self._take_result()
+                if pair:
                     return pair
                 if has_ended or self._is_finished:
                     break
@@ -77,7 +86,8 @@ class Streaming:
                 self._begin(asyncio.get_running_loop())
             while True:
                 change, has_ended = job.changes.next, job.ended.outcome
-                if pair := self._take_result():
+                pair = self._take_result()
+                if pair:
                     return pair
                 if has_ended or self._is_finished:
                     break
@@ -93,6 +103,21 @@ class Streaming:
             raise
         raise self._finish(StopAsyncIteration)
 
+    def cancel(self, index: int) -> bool:
+        job = self._job
+        try:
+            index = operator.index(index)
+        except TypeError:
+            raise TypeError(f"index must be an int, not {type(index).__name__}") from None
+        if index < 0:
+            raise ValueError(f"index must be 0 or more, not {index}")
+        if not job.is_root:
+            raise ValueError(
+                f"only the root of {job.opening.request}, rank {job.terms.root}, can cancel an item"
+            )
+        job.channel.refuse_if_inherited()
+        return not self._is_finished and self._source.cancel(index)
+
     def leave(self) -> None:
         """On the root this ends the job. Another rank leaves its items to the rest."""
         if not self._is_finished:
@@ -103,7 +128,8 @@ class Streaming:
     def leave_without(self, iterator: object) -> None:
         """Leave once `iterator` has been dropped."""
         if not self._is_finished:
-            self._finalizers.append(finalizer := weakref.finalize(iterator, self.leave))
+            finalizer = weakref.finalize(iterator, self.leave)
+            self._finalizers.append(finalizer)
             finalizer.atexit = False
 
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> None:
@@ -117,7 +143,7 @@ class Streaming:
         if self._job.opening.outcome.failed or self._is_finished:
             return
         if loop and isinstance(items, AsyncIterable):
-            self._start_task(self._source.read_async(items))
+            self._start_task(self._source.read_in_task(items))
         elif isinstance(items, AsyncIterable) and not isinstance(items, Iterable):
             raise TypeError("items is an async iterable; write `async for` to iterate the imap")
         elif items is not None:
@@ -127,31 +153,70 @@ class Streaming:
                 self._start_task(self._function.run_all())
 
     def _start_task(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        self._tasks.append(task := asyncio.create_task(coroutine))
+        task = asyncio.create_task(coroutine)
+        self._tasks.append(task)
         task.add_done_callback(self._on_task_done)
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
-        if task.cancelled() and not self._is_finished:
-            self._job.stop(RuntimeError("a task of imap's was cancelled, or fn or items was"))
-        elif not task.cancelled() and (error := task.exception()):
-            self._job.stop(error)
+        if not task.cancelled():
+            error = task.exception()
+            if error is not None:
+                self._job.stop(error)
+        elif not self._is_finished:
+            self._job.stop(RuntimeError("a task of imap's was cancelled, or items was"))
 
     def _take_result(self) -> tuple[int, Any] | None:
-        job, scheduler, early = self._job, self._job.scheduler, self._early
-        if self._is_finished:
+        job = self._job
+        while job.is_root and not self._is_finished:
+            index = self._find_next() if self._ordered else self._find_any()
+            if index is None:
+                return None
+            result = self._remove(index)
+            # This fails if another thread has just cancelled the index.
+            if self._source.close(index):
+                value = job.load(index, result)
+                return index, job.error_for(value) if type(value) is Problem else value
+        return None
+
+    def _find_any(self) -> int | None:
+        """Return an index whose result is now in `_early`, if any has come."""
+        try:
+            index, result = self._job.scheduler.backlog.results.popleft()
+        except IndexError:
             return None
-        while scheduler.results and not (self._next_index in early if self._ordered else early):
-            index, early[index] = scheduler.results.popleft()
-        index = self._next_index if self._ordered else next(iter(early), -1)
-        if index not in early:
-            return None
-        content = early.pop(index)
+        self._early[index] = result
+        return index
+
+    def _find_next(self) -> int | None:
+        """Do the same for the next index in order. Those that were cancelled have no turn."""
+        source, early = self._source, self._early
+        while self._next_index not in early:
+            if self._next_index < source.count and self._next_index not in source.open:
+                self._advance()
+                continue
+            index = self._find_any()
+            if index is None:
+                return None
+            if index < self._next_index:  # It has come in spite of its cancellation.
+                self._remove(index)
+        index = self._next_index
+        self._advance()
+        return index
+
+    def _advance(self) -> None:
         self._next_index += 1
-        self._source.on_yielded(index)
-        scheduler.bytes_taken += size_of(content)
-        if scheduler.is_full:
-            job.post(scheduler.deal)
-        return index, job.value_of(index, content)
+        backlog = self._job.scheduler.backlog
+        backlog.awaited = self._next_index
+        if backlog.is_full:
+            self._job.post(self._job.scheduler.wake)
+
+    def _remove(self, index: int) -> Arrived | Problem:
+        result = self._early.pop(index)
+        backlog = self._job.scheduler.backlog
+        backlog.bytes_taken += size_of(result)
+        if backlog.is_full:
+            self._job.post(self._job.scheduler.wake)
+        return result
 
     def _finish(self, stop: type[Exception]) -> BaseException:
         """Return what to raise now that no result is left."""
@@ -164,13 +229,13 @@ class Streaming:
         if self._is_finished:
             return stop()
         self._release()
-        is_the_sources = job.runner.ending and job.runner.ending.problem == source.problem
-        error = (source.error if is_the_sources else None) or job.error()
+        is_the_sources = source.problem and job.runner.problem == source.problem
+        error = source.error if is_the_sources else job.error()
         job.own_error = source.error = None
         if isinstance(error, (StopIteration, StopAsyncIteration)):
             cause, error = error, RuntimeError(f"fn raised {type(error).__name__}")
             error.__cause__ = cause
-        return error or stop()
+        return stop() if error is None else error
 
     def _fail(self, error: BaseException) -> None:
         self._job.stop(error)
@@ -181,10 +246,11 @@ class Streaming:
         while self._finalizers:  # Through an error's traceback they would keep themselves alive.
             self._finalizers.pop().detach()
         self._early.clear()
-        self._job.scheduler.results.clear()
+        self._job.scheduler.backlog.results.clear()
         while self._tasks:
             task = self._tasks.pop()
             call_on(task.get_loop(), task.cancel)
+        self._source.stop()
 
     def _leave_at_exit(self) -> None:
         if not self._job.ended.outcome:
@@ -210,3 +276,19 @@ class Stream(Generic[S]):
 
     def __anext__(self) -> Coroutine[Any, Any, tuple[int, S]]:
         return self._streaming.next_async(None if self._outer else self)
+
+    def cancel(self, index: int) -> bool:
+        """Give up on an item, so that nothing is yielded for it. Any thread of the root may call.
+
+        The item does not start if it has not, and an `async def` is cancelled.
+
+        Args:
+            index: the item's, which need not have been read from `items` yet.
+
+        Returns:
+            Whether the index had yet to be yielded. It is False the second time.
+
+        Raises:
+            TypeError, ValueError: `index` is wrong, or this rank is not the root.
+        """
+        return self._streaming.cancel(index)

@@ -1,0 +1,104 @@
+"""What a job has to grant: its items, and how many of them go to a rank that asks.
+
+Who may touch what: all of this is for the thread that runs the loop.
+"""
+
+import math
+from itertools import chain
+from typing import NamedTuple
+
+from asyncobj._protocol.requests import Encoded
+from asyncobj._services import records, tasks
+from asyncobj._services.jobs.backlog import Backlog
+from asyncobj._services.jobs.ledger import Ledger
+from asyncobj._services.jobs.messages import Ask, Batch, Terms
+
+
+class Grant(NamedTuple):
+    batches: list[Batch]
+    items: list[Encoded]  # This is empty unless items travel.
+    allowance: float  # The bytes of results that the rank may make of them.
+
+
+class Supply:
+    def __init__(self, terms: Terms, ledger: Ledger, backlog: Backlog) -> None:
+        self.items: dict[int, Encoded] = {}  # Those that travel, until they are done.
+        self.has_all = terms.length is not None
+        self.fill_time = 0.0  # How long a batch that is not full may wait for more items.
+        self.most_fresh = math.inf  # No more items can come while so many are fresh.
+        self._filling_since = 0.0
+        self._terms = terms
+        self._ledger = ledger
+        self._backlog = backlog
+
+    def add(self, item: Encoded | None) -> int:
+        """Return the next index, which is never granted if it has no item."""
+        ledger, index = self._ledger, self._ledger.length
+        if not ledger.fresh_count:
+            self._filling_since = tasks.now()
+        ledger.length += 1
+        if item is None:
+            ledger.cancel(index)
+        else:
+            self.items[index] = item
+        return index
+
+    def has_indices(self) -> bool:
+        """Return whether some rank could be granted an index now."""
+        returned = self._ledger.returned
+        if not self._backlog.is_full:
+            return bool(returned or self._ledger.fresh_count)
+        # A program that keeps the order can make no room until it has its next result. So about
+        # one batch for each rank is granted from there on all the same, with no allowance.
+        awaited = self._backlog.awaited
+        window = len(self._ledger.held) * (self._terms.batch_size or 1)
+        return awaited is not None and bool(returned) and returned[0] < awaited + window
+
+    def has_granted_all(self) -> bool:
+        return self.has_all and not self._ledger.fresh_count and not self._ledger.returned
+
+    def time_left_to_fill(self) -> float:
+        """Return how long the last fresh indices may still wait for more to fill their batch."""
+        if self.has_all or not 0 < self._ledger.fresh_count < self.most_fresh:
+            return 0
+        return max(0, self._filling_since + self.fill_time - tasks.now())
+
+    def grant(self, rank: int, ask: Ask) -> Grant | None:
+        """Let a rank hold some indices, if any suit it. `has_indices` must be true."""
+        allowance = self._backlog.allowance_for(rank, self._ledger.held)
+        batches = self._choose(rank, ask, allowance)
+        if not batches:
+            return None
+        indices = list(chain.from_iterable(batches))
+        self._ledger.grant(rank, indices)
+        self._backlog.promise(rank, allowance)
+        self._filling_since = tasks.now()
+        items = [self.items[index] for index in indices] if self.items else []
+        return Grant(batches, items, allowance)
+
+    def _choose(self, rank: int, ask: Ask, allowance: float) -> list[Batch]:
+        ledger, batch_size = self._ledger, ask.batch_size
+        wanted = min(ask.wanted, self._backlog.count_within(allowance))
+        if self.has_all and not self._terms.chunksize:  # Small last grants end together.
+            left = len(ledger.returned) + ledger.fresh_count
+            wanted = min(wanted, left / (2 * len(ledger.held)))
+        count = max(1, math.ceil(wanted / batch_size)) * batch_size
+        if ledger.returned:
+            batches = ledger.next_returned(rank, count, batch_size)
+        else:
+            batches = ledger.next_fresh(rank, count, batch_size)
+            if batches and len(batches[-1]) < batch_size and self.time_left_to_fill():
+                batches.pop()
+        if self.items and not self._terms.chunksize:
+            return self._within_one_message(batches)
+        return batches
+
+    def _within_one_message(self, batches: list[Batch]) -> list[Batch]:
+        """Large items go a batch at a time, since those that are returned must travel again."""
+        nbytes = 0
+        for count, batch in enumerate(batches, start=1):
+            for index in batch:
+                nbytes += records.size_of(self.items[index])
+            if nbytes >= records.BATCH_BYTES:
+                return batches[:count]
+        return batches
