@@ -2,7 +2,8 @@
 
 torchrun --standalone --nproc-per-node 3 examples/generate.py examples/prompts.jsonl answers.jsonl
 
-Under a launcher that leaves the others running, it also survives the loss of any rank but 0.
+A prompt that fails or hangs costs only its own answer. With `-m asyncobj --max-lost 1` before the
+script's name, the run also survives the loss of any rank but 0.
 """
 
 import json
@@ -20,14 +21,18 @@ MODEL = "distilbert/distilgpt2"
 
 
 def load(device):
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
 
-    def answer(record):
-        inputs = tokenizer(record["prompt"], return_tensors="pt").to(device)
+    def answer(records):
+        prompts = [record["prompt"] for record in records]
+        inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
         tokens = model.generate(**inputs, max_new_tokens=8, pad_token_id=tokenizer.eos_token_id)
-        text = tokenizer.decode(tokens[0, inputs.input_ids.shape[1] :])
-        return {"id": record["id"], "answer": text}
+        texts = tokenizer.batch_decode(
+            tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
+        )
+        return [{"id": r["id"], "answer": text} for r, text in zip(records, texts, strict=True)]
 
     return answer
 
@@ -42,19 +47,27 @@ def answered_ids(path):
 
 
 def main(prompts, answers):
-    answer, channel = load(start()), Channel()
-    options = {"ordered": False, "return_exceptions": True, "max_retries": 1}
+    answer, channel, done, todo = load(start()), Channel(), set(), []
+    if channel.rank == 0:
+        done = answered_ids(answers)
+        with prompts.open() as lines:
+            todo = [record for record in map(json.loads, lines) if record["id"] not in done]
+    results = channel.imap(
+        answer,
+        todo,
+        ordered=False,
+        batch_size=4,
+        item_timeout=120,
+        max_retries=1,
+        return_exceptions=True,
+    )
     if channel.rank != 0:
-        return list(channel.imap(answer, **options))
-    done = answered_ids(answers)
-    with prompts.open() as lines:
-        total = sum(1 for _ in lines)
-    with prompts.open() as lines, answers.open("a", buffering=1) as out:
-        todo = (record for record in map(json.loads, lines) if record["id"] not in done)
-        results = channel.imap(answer, todo, **options)
-        for _, result in tqdm(results, "prompts", total, initial=len(done)):
+        list(results)  # This runs prompts until the job ends.
+        return
+    with answers.open("a", buffering=1) as out:
+        for index, result in tqdm(results, "prompts", len(done) + len(todo), initial=len(done)):
             if isinstance(result, Exception):  # The next run tries that prompt again.
-                tqdm.write(str(result), file=sys.stderr)
+                tqdm.write(f"No answer to prompt {todo[index]['id']}. {result}", file=sys.stderr)
             else:
                 out.write(json.dumps(result) + "\n")
 

@@ -83,8 +83,12 @@ def test_generate(tmp_path, monkeypatch):
         answer = load("cpu")
     except OSError as error:
         pytest.skip(f"the model cannot be had: {error}")
-    prompts, answers = ROOT / "examples" / "prompts.jsonl", tmp_path / "answers.jsonl"
-    expected = [answer(json.loads(line)) for line in prompts.read_text().splitlines()]
+    samples = (ROOT / "examples" / "prompts.jsonl").read_text().splitlines()
+    alone = [answer([json.loads(line)])[0] for line in samples]
+    records = [json.loads(line) | {"id": n} for n, line in enumerate(samples * 3)]
+    expected = [record | {"id": n} for n, record in enumerate(alone * 3)]
+    prompts, answers = tmp_path / "prompts.jsonl", tmp_path / "answers.jsonl"
+    prompts.write_text("".join(json.dumps(record) + "\n" for record in records))
     assert len({record["answer"] for record in expected}) > 1
 
     def written():
@@ -100,10 +104,10 @@ def test_generate(tmp_path, monkeypatch):
     assert written() == expected
 
     lines = answers.read_text().splitlines(keepends=True)
-    answers.write_text(kept := "".join(lines[:15]) + lines[15][:9])
+    answers.write_text(kept := "".join(lines[:63]) + lines[63][:9])
     output = torchrun(2, "examples/generate.py", prompts, answers, RES_OPTIONS="")
     assert written() == expected and answers.read_text().startswith(kept[:-9])
-    assert re.search(r"prompts: 100%.* 24/24", output), output
+    assert re.search(r"prompts: 100%.* 72/72", output), output
 
 
 @pytest.mark.slow
