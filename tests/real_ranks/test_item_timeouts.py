@@ -13,6 +13,7 @@ import pytest
 
 from asyncobj import AsyncObjError, Channel, DeadlineError, RemoteError
 from tests.real_ranks.test_imap import assert_in_step, both_fronts, results_of
+from tests.support.interrupts import each_line, raising
 from tests.support.ranks import eventually, is_posted, on_ranks, post, until, until_async
 
 LIMIT = 0.5  # No healthy item comes near this.
@@ -371,6 +372,18 @@ def test_cancelling_the_item_in_turn_frees_the_results_behind_it(rank, size):
     assert [index for index, _ in results] == ([] if rank else list(range(1, 9)))
     if rank == 0:
         post("ended")
+
+
+@on_ranks(1)
+def test_ctrl_c_at_any_line_of_cancel_costs_no_other_item(rank, size):
+    for _, at_line in each_line(rank, raising(KeyboardInterrupt)):
+        results = Channel(max_buffered=1).imap(abs, range(6))
+        got = [next(results)]
+        with contextlib.suppress(KeyboardInterrupt), at_line:
+            results.cancel(1)
+            results.cancel(4)
+        got += results
+        assert [index for index, _ in got if index not in (1, 4)] == [0, 2, 3, 5], at_line.where
 
 
 @on_ranks(2)
