@@ -16,12 +16,11 @@ from functools import partial
 from types import SimpleNamespace
 
 import asyncobj
-from asyncobj import PeerLostError, RemoteError
-from asyncobj._call.control import Reach
+from asyncobj import PeerLostError
 from asyncobj._host import log_format
 from asyncobj._host.callers import Callers
 from asyncobj._protocol import effects, frames, wire
-from asyncobj._protocol.agreement import Cause, Loss, lost_error
+from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.engine import Engine
 from asyncobj._protocol.matching import Posted
 from asyncobj._protocol.operations import Receivers
@@ -31,7 +30,6 @@ from asyncobj._protocol.requests import (
     Collective,
     Context,
     Failure,
-    Receive,
     Request,
     Send,
 )
@@ -516,63 +514,3 @@ class Rank:
                 sender._carry(self.rank, land)
 
         source.when_complete(partial(self.sim.soon, write))
-
-
-class Port:
-    """What a service runs on: one simulated rank's sends and receives on one channel."""
-
-    def __init__(self, owner, context=None):
-        self.owner, self.context, self.rank, self.size = owner, context, owner.rank, owner.size
-
-    def send(self, peer, tag, content, done):
-        call = Call(self.owner, Send(peer, tag), context=self.context)
-        call.contribution = {peer: content}
-        self._start(call, done)
-
-    def receive(self, peer, tag, done):
-        call = Call(self.owner, Receive(peer, tag), context=self.context)
-
-        def pass_on():
-            lost = self.owner.engine.losses.known
-            if isinstance(call.outcome, RemoteError) and peer in lost:
-                return done(lost_error(call.request, {peer: lost[peer]}))
-            done(call.outcome if isinstance(call.outcome, Exception) else call.outcome[peer])
-
-        self._start(call, pass_on)
-
-    def notify(self, peer, topic, data):
-        self.owner.handle(self.owner.engine.notify, peer, topic, data)
-
-    def lost(self):
-        return self.owner.engine.losses.known
-
-    def reach(self, peer):
-        if peer in self.lost():
-            return Reach.LOST
-        return Reach.LINKED if peer in self.owner.linked else Reach.NOT_OPENED
-
-    def append(self, name, lines, done):
-        """A rank that dies may or may not have reached the store."""
-        sim, journal = self.owner.sim, self.owner.sim.journals[name]
-
-        def write():
-            journal.extend(lines)
-            self.call_later(sim.delay(), partial(done, journal.copy()))
-
-        sim.soon(write)
-
-    def now(self):
-        return self.owner.sim.now
-
-    def call_later(self, seconds, event):
-        assert self.now() < 5000, "the service never ends"
-        entry = self.owner.sim.at(self.now() + seconds, lambda: self.owner.alive and event())
-        return SimpleNamespace(cancel=lambda: entry.__setitem__(2, None))
-
-    def _start(self, call, done):
-        def on_change():
-            call.on_change = lambda: None
-            self.call_later(self.owner.sim.delay(), done)
-
-        call.on_change = on_change
-        self.owner.start(call)
