@@ -24,7 +24,6 @@ from asyncobj._runtime.failures import Failed
 from asyncobj._runtime.trace import Trace
 
 Callback = Callable[[], object]
-P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -306,22 +305,6 @@ class Promise:
             self.publish()
         finally:
             self.is_being_published = False
-
-
-def hand_over(offered: list[P], take: Callable[[list[P]], T], give_back: Callable[[P], None]) -> T:
-    """Give the program a message, an index or an item, so that Ctrl-C at any line loses none.
-
-    `take` adds an entry to `offered` no later than it takes that from its queue, and returns the
-    value. That return is the acknowledgement. If it raises anything but the entry's own failure,
-    the program has had nothing, and `give_back` returns the entry to the front of its queue.
-    """
-    try:
-        return take(offered)
-    except BaseException as error:
-        for entry in offered:
-            if not (isinstance(entry, Promise) and entry.has_failed_with(error)):
-                give_back(entry)
-        raise
 
 
 def call_on(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:

@@ -11,7 +11,7 @@ from typing import cast
 from asyncobj._call import results
 from asyncobj._call.call import Call
 from asyncobj._call.loading import END
-from asyncobj._call.promise import Outcome, Promise, hand_over
+from asyncobj._call.promise import Outcome, Promise
 from asyncobj._errors import ClosedError, DeadlineError, name_ranks
 from asyncobj._protocol.requests import Failure, Receive, Request, Send
 from asyncobj._runtime.failures import clone, describe
@@ -137,7 +137,15 @@ class Reader:
         return await self._changes.take_async(attempt, self._channel.timeout, self._late)
 
     def _attempt(self, stop: type[Exception]) -> object:
-        return hand_over([], partial(self._take, stop), self._streams.arrived.appendleft)
+        offered: list[Promise] = []
+        try:
+            return self._take(stop, offered)
+        except BaseException as error:
+            # Unless this is the item's own error, the program has been interrupted and has had
+            # none.
+            if offered and not offered[0].has_failed_with(error):
+                self._streams.arrived.appendleft(offered[0])
+            raise
 
     def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
         is_open = bool(self._streams.open)  # This must be read first, or the last item is missed.

@@ -4,21 +4,19 @@ Who may touch what: any thread or task may iterate. It takes from the runner's `
 and puts an index back there if it is interrupted before the program has that.
 """
 
-import contextlib
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
-from asyncobj._call.promise import Promise, hand_over
+from asyncobj._call.promise import Promise
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._runtime.failures import clone
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import Batch
-from asyncobj._services.waiting import NothingYet, done_within
+from asyncobj._services.waiting import NothingYet, done_within, move_first
 
 T = TypeVar("T")
 
@@ -50,15 +48,20 @@ class Share(Generic[T]):
         return await self._job.changes.take_async(attempt, self._job.channel.timeout, self._late)
 
     def _attempt(self, stop: type[Exception]) -> tuple[int, T]:
-        return hand_over([], partial(self._take, stop), self._give_back)
+        offered: list[Batch] = []
+        try:
+            return self._take(stop, offered)
+        except BaseException:  # After Ctrl-C at any line, the program has had no index.
+            for batch in offered:
+                self._give_back(batch)
+            raise
 
     def _take(self, stop: type[Exception], offered: list[Batch]) -> tuple[int, T]:
         job = self._job
         job.channel.refuse_if_inherited()
         job.opening.read()
         grants_seen, has_ended = job.runner.grants, job.ended.outcome
-        with contextlib.suppress(IndexError):
-            offered += map(deque.popleft, [job.runner.todo])  # Ctrl-C cannot come within this step.
+        move_first(job.runner.todo, offered)
         if not offered and not has_ended:
             job.ask(grants_seen)
             raise NothingYet
