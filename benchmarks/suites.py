@@ -1,9 +1,7 @@
 """The measurements. Each suite runs on every rank and yields (case, unit, value by side)."""
 
 import asyncio
-import contextlib
 import math
-import multiprocessing
 import os
 import random
 import statistics
@@ -20,6 +18,7 @@ import torch.distributed as dist
 
 import asyncobj
 from benchmarks import workloads
+from benchmarks.jobs import batches, streaming
 from benchmarks.workloads import MIB, OBJECTS
 
 
@@ -400,33 +399,6 @@ def _job_sides(bench, fn, items):
     }
 
 
-def streaming(bench):
-    """20,000 trivial items beside two pools of as many processes, and the root's peak memory."""
-    items = list(range(20_000))
-
-    def on_root(call):
-        return lambda: None if bench.rank else list(call())
-
-    def executor():
-        from mpi4py.futures import MPICommExecutor
-
-        with MPICommExecutor(bench.mpi) as pool:
-            return pool and list(pool.map(abs, items))
-
-    context = multiprocessing.get_context("spawn")
-    with contextlib.nullcontext() if bench.rank else context.Pool(bench.size) as pool:
-        sides = _job_sides(bench, abs, items) | {
-            "Pool.map": on_root(lambda: pool.map(abs, items)),
-            "Pool.imap": on_root(lambda: pool.imap(abs, items)),
-        }
-        sides |= {"mpi4py": executor} if bench.mpi else {}
-        yield "20,000 items", "s", bench.race(sides, None if bench.rank else items)
-    for count in (100_000, 1_000_000):
-        stream = lambda count=count: deque(_channel(bench).imap(abs, range(count)), maxlen=1)  # noqa: E731
-        peak = bench.slowest(bench.peak_bytes(stream) * (bench.rank == 0))
-        yield f"the root's peak MiB for {count:,} items", "x", {"imap": peak / MIB}
-
-
 def weights(bench):
     """256 MiB into a model; torch broadcasts each tensor in place, and floor is one local copy."""
     channel, make = _channel(bench), partial(torch.full, (MIB,), device=bench.device)
@@ -528,6 +500,7 @@ SUITES = {
     overlap: (4,),
     sharing: (4,),
     streaming: (2,),
+    batches: (3,),
     weights: (2, 4, 8),
     shrink: (8,),
     startup: (1,),
