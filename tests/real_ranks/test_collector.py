@@ -17,7 +17,7 @@ from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
 def items_of(rank):
-    return [sample(rank * 100 + i, 300_000 if i % 3 else 10) for i in range([4, 0, 11, 1, 7][rank])]
+    return [sample(rank * 100 + i, 600_000 if i % 3 else 10) for i in range([4, 0, 11, 1, 7][rank])]
 
 
 def assert_complete(collected, size):

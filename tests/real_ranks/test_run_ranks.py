@@ -35,7 +35,7 @@ def test_each_rank_has_a_channel_on_which_everything_works(size, monkeypatch):
 
     def program(channel):
         rank = channel.rank
-        large = channel.all_gather(torch.full((10**5,), rank)).wait()
+        large = channel.all_gather(torch.full((200_000,), rank)).wait()
         channel.send(rank, (rank + 1) % size).wait()
         asyncobj.all_gather_single(tensor := torch.empty(size), torch.tensor(1.0 * rank), channel)
         asyncobj.broadcast_object_list(objects := [rank], src=size - 1, group=channel)
