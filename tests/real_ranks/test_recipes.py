@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 from asyncobj import Channel, PeerLostError, RemoteError
 from tests.support.launch import ROOT, run
-from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until, until_async
+from tests.support.ranks import die, eventually, is_posted, on_ranks, post, until
 
 
 def follow(title, **names):
@@ -63,32 +63,40 @@ def test_a_model_that_makes_collectives(rank, size):
     assert list(names["outputs"].items()) == ([] if rank else list(enumerate("ABCDEFG")))
 
 
-@on_ranks(3)
-async def test_a_server_whose_clients_give_up(rank, size):
+async def serve_clients_that_give_up(rank):
     async def answer(request):
         if request % 3 == 0:
-            await until_async(f"{request} gave up")
+            await asyncio.Event().wait()  # Unless these are cancelled, they fill every rank.
         return 100 // (request - 7)
 
     async def client(request):
         try:
-            return await asyncio.wait_for(names["ask"](request), None if request % 3 else 0.02)
+            return await asyncio.wait_for(names["ask"](request), 20 if request % 3 else 0.02)
         except asyncio.TimeoutError:
-            post(f"{request} gave up")
+            return None
         except RemoteError:
             return "failed"
 
     names = follow("Serve requests", answer=answer)
     serving = asyncio.create_task(names["serve"]())
     if rank == 0:
-        for first in (0, 30):
-            requests = range(first, first + 30)
+        for first in (0, 90):
+            requests = range(first, first + 90)
             assert await asyncio.gather(*map(client, requests)) == [
                 None if n % 3 == 0 else "failed" if n == 7 else 100 // (n - 7) for n in requests
             ]
         names["requests"].put_nowait(None)
     await serving
     assert not names["replies"]
+
+
+@on_ranks(3)
+async def test_a_server_whose_clients_give_up(rank, size):
+    await serve_clients_that_give_up(rank)
+
+
+async def test_a_server_in_a_single_process():
+    await serve_clients_that_give_up(0)
 
 
 @on_ranks(3)
