@@ -1,6 +1,6 @@
 """Answers the prompts of a JSON Lines file that only rank 0 has. Run it again to resume.
 
-torchrun --standalone --nproc-per-node 3 examples/generate.py examples/prompts.jsonl answers.jsonl
+torchrun --standalone --nproc-per-node 3 examples/generate.py [PROMPTS [ANSWERS]]
 
 A prompt that fails or hangs costs only its own answer. With `-m asyncobj --max-lost 1` before the
 script's name, the run also survives the loss of any rank but 0.
@@ -18,6 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from asyncobj import Channel
 
 MODEL = "distilbert/distilgpt2"
+PROMPTS = Path(__file__).with_name("prompts.jsonl")
+ANSWERS = Path("answers.jsonl")
 
 
 def load(device):
@@ -46,7 +48,7 @@ def answered_ids(path):
     return {json.loads(line)["id"] for line in lines}
 
 
-def main(prompts, answers):
+def main(prompts=PROMPTS, answers=ANSWERS):
     answer, channel, done, todo = load(start()), Channel(), set(), []
     if channel.rank == 0:
         done = answered_ids(answers)

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-from tests.support.launch import ROOT, TIME_LIMIT, started_ranks, torchrun
-from tests.support.ranks import eventually
+from tests.support.launch import ROOT, torchrun
 
 
 def test_the_readme(tmp_path):
@@ -73,6 +72,21 @@ def test_rollouts_when_a_rank_is_killed(tmp_path):
     assert "best arm 2" in output and "Error" not in output, output
 
 
+KILLED_AT_THE_SECOND_BATCH = """
+import itertools, os, runpy, signal, sys
+from transformers import GenerationMixin
+
+def generate(*args, real=GenerationMixin.generate, counts=itertools.count(1), **kwargs):
+    if os.environ["RANK"] == "2" and next(counts) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(*args, **kwargs)
+
+GenerationMixin.generate = generate
+sys.path.insert(0, "examples")
+runpy.run_path("examples/generate.py", run_name="__main__")
+"""
+
+
 @pytest.mark.slow
 def test_generate(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
@@ -95,12 +109,11 @@ def test_generate(tmp_path, monkeypatch):
         lines = answers.read_text().splitlines()
         return sorted(map(json.loads, lines), key=lambda record: record["id"])
 
-    answers.touch()
-    with started_ranks(3, "examples/generate.py", prompts, answers, RES_OPTIONS="") as ranks:
-        eventually(lambda: answers.read_text().count("\n") >= 3, TIME_LIMIT)
-        ranks[2].kill()
-        assert answers.read_text().count("\n") < len(expected) - 3
-        assert [rank.wait(TIME_LIMIT) for rank in ranks[:2]] == [0, 0]
+    (killed := tmp_path / "killed.py").write_text(KILLED_AT_THE_SECOND_BATCH)
+    output = torchrun(
+        4, "-m", "asyncobj", "--max-lost", 1, killed, prompts, answers, RES_OPTIONS=""
+    )
+    assert "rank 2 was killed by SIGKILL" in output, output
     assert written() == expected
 
     lines = answers.read_text().splitlines(keepends=True)
