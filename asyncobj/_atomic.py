@@ -17,6 +17,7 @@ Nor does it hold for `obj.__dict__.setdefault`, since the first read of `__dict_
 None of this holds without the GIL, and the library refuses to run there.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, filterfalse, islice, starmap
@@ -47,7 +48,7 @@ class Once(dict[None, T]):
         return self[None]
 
 
-def single_step(function: Callable[..., object], *args: object) -> Iterator[object]:
+def single_step(function: Callable[..., T], *args: object) -> Iterator[T]:
     """Return a call of a built-in function that `run` makes once, however many threads run it.
 
     The iterator gives up its arguments and calls the function in C, with no bytecode in between.
@@ -93,3 +94,9 @@ def append_unless(queue: deque[T], item: T, flag: str) -> None:
 def drop_if_empty(queues: dict[T, Any], key: T) -> None:
     """Remove a key whose value is empty, with no chance for an item to be added in between."""
     run(map(queues.pop, filterfalse(queues.get, (key,)), (None,)))
+
+
+def move_first(queue: deque[T], taken: list[T]) -> None:
+    """Move the queue's first entry, if it has one, so that Ctrl-C finds it in one of the two."""
+    with contextlib.suppress(IndexError):
+        taken.extend(single_step(queue.popleft))

@@ -8,6 +8,7 @@ import math
 from functools import partial
 from typing import cast
 
+from asyncobj import _atomic
 from asyncobj._call import results
 from asyncobj._call.call import Call
 from asyncobj._call.loading import END
@@ -18,7 +19,7 @@ from asyncobj._runtime.failures import clone, describe
 from asyncobj._services import channel_port, tasks
 from asyncobj._services.streams import Streams
 from asyncobj._services.subchannel import Subchannel
-from asyncobj._services.waiting import Changes, NothingYet, move_first, on_io_thread
+from asyncobj._services.waiting import Changes, NothingYet, on_io_thread
 
 
 def _end_or_nothing(_: Request, contents: results.Objects) -> Outcome:
@@ -149,7 +150,7 @@ class Reader:
 
     def _take(self, stop: type[Exception], offered: list[Promise]) -> object:
         is_open = bool(self._streams.open)  # This must be read first, or the last item is missed.
-        move_first(self._streams.arrived, offered)
+        _atomic.move_first(self._streams.arrived, offered)
         if offered:
             return offered[0].read()
         if not is_open:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
 from types import coroutine
@@ -53,15 +52,6 @@ class Changes:
             if not await done_within(change, timeout):
                 await done_within(failing := late())
                 failing.read()
-
-
-def move_first(queue: deque[T], taken: list[T]) -> None:
-    """Move the queue's first entry, if it has one, so that Ctrl-C finds it in one of the two.
-
-    `extend` runs the `map` in C, so no bytecode comes between the removal and the append.
-    """
-    with contextlib.suppress(IndexError):
-        taken.extend(map(deque.popleft, [queue]))
 
 
 def on_io_thread(event: Callable[[], object]) -> None:

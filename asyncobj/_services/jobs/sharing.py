@@ -11,12 +11,13 @@ from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
+from asyncobj import _atomic
 from asyncobj._call.promise import Promise
 from asyncobj._errors import DeadlineError, name_ranks
 from asyncobj._runtime.failures import clone
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import Batch
-from asyncobj._services.waiting import NothingYet, done_within, move_first
+from asyncobj._services.waiting import NothingYet, done_within
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Share(Generic[T]):
         job.channel.refuse_if_inherited()
         job.opening.read()
         grants_seen, has_ended = job.runner.grants, job.ended.outcome
-        move_first(job.runner.todo, offered)
+        _atomic.move_first(job.runner.todo, offered)
         if not offered and not has_ended:
             job.ask(grants_seen)
             raise NothingYet
