@@ -12,10 +12,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from typing import NoReturn
 
 _REQUESTS_TO_STOP = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _OTHER_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGALRM", "SIGABRT", "SIGXCPU", "SIGCONT", "SIGWINCH")
+_POLL_EVERY = 0.05
 
 # SIGKILL cannot be passed on, so a third process kills the child's group if the launcher dies. Its
 # input holds the child's id, and ends when the launcher does.
@@ -38,9 +40,21 @@ class Child:
             for number in [signal.Signals[name] for name in _REQUESTS_TO_STOP + _OTHER_SIGNALS]
         }
 
-    def wait(self) -> int:
-        """Return the program's exit status, or minus the number of the signal that killed it."""
-        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+    def wait(self, timeout: float) -> int | None:
+        """Return the exit status, minus the number of a fatal signal, or None if it still runs."""
+        # The system may give a signal to a thread that torch has started, which would not wake a
+        # blocking `waitpid`. Python runs the handler only once the main thread is awake.
+        give_up_at = time.monotonic() + timeout
+        while time.monotonic() < give_up_at:
+            ended_pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
+            if ended_pid:
+                status = os.waitstatus_to_exitcode(wait_status)
+                self._clean_up(status)
+                return status
+            time.sleep(_POLL_EVERY)
+        return None
+
+    def _clean_up(self, status: int) -> None:
         for number, handler in self._earlier_handlers.items():
             is_pythons = handler is signal.default_int_handler
             signal.signal(number, signal.SIG_DFL if is_pythons else handler)
@@ -51,7 +65,6 @@ class Child:
                 os.killpg(self._pid, signal.SIGKILL)
         self._guard.kill()
         self._guard.wait()
-        return status
 
     def _pass_on(self, number: int, _: object) -> None:
         if signal.Signals(number).name in _REQUESTS_TO_STOP:
@@ -98,5 +111,5 @@ def exit_with(status: int) -> NoReturn:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    # An ordinary exit aborts if it finds the heartbeat's thread inside torch.
+    # An ordinary exit would take long to unload torch, and torchrun would learn of a failure late.
     os._exit(status if status >= 0 else 128 - status)

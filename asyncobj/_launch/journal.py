@@ -6,8 +6,6 @@ the lines in one order, so all launchers agree on which ranks were lost first.
 The store outlives a restart, and no variable of torchrun's numbers the attempts alike on every
 machine. But torchrun ends all launchers of one attempt before it starts any of the next. So a new
 attempt begins where a rank starts for the second time, or where the number of ranks changes.
-
-Who may touch what: the store's client has a lock of its own, so any thread may use a `Journal`.
 """
 
 import dataclasses

@@ -1,14 +1,11 @@
 """`--max-lost`: the launcher stays as the program's parent, and hides the job's first failures.
 
 Whenever a launcher cannot tell whether a failure is among the first, it lets torchrun see it.
-
-Who may touch what: one thread sends heartbeats through the journal. The main thread does the rest.
 """
 
 import contextlib
 import os
 import sys
-import threading
 import time
 from typing import NoReturn
 
@@ -53,10 +50,7 @@ def supervise(program: Child, place: Place, max_lost: int) -> NoReturn:
         record.write("started")
     except RuntimeError as error:
         sys.exit(f"asyncobj: --max-lost cannot reach torchrun's store: {_first_line(error)}")
-    has_ended = threading.Event()
-    threading.Thread(target=_send_heartbeats, args=(record, has_ended), daemon=True).start()
-    status = program.wait()
-    has_ended.set()
+    status = _wait_with_heartbeats(program, record)
     if status == 0 or program.was_told_to_stop:
         with contextlib.suppress(RuntimeError):
             record.write("succeeded" if status == 0 else "failed")
@@ -70,10 +64,16 @@ def supervise(program: Child, place: Place, max_lost: int) -> NoReturn:
     child.exit_with(0 if is_tolerated else status)
 
 
-def _send_heartbeats(record: Journal, has_ended: threading.Event) -> None:
-    with contextlib.suppress(RuntimeError):
-        while not has_ended.wait(_HEARTBEAT_EVERY):
-            record.send_heartbeat()
+def _wait_with_heartbeats(program: Child, record: Journal) -> int:
+    status, store_works = program.wait(_HEARTBEAT_EVERY), True
+    while status is None:
+        if store_works:  # torch prints a long warning at each failure.
+            try:
+                record.send_heartbeat()
+            except RuntimeError:
+                store_works = False
+        status = program.wait(_HEARTBEAT_EVERY)
+    return status
 
 
 def _tolerate(record: Journal, place: Place, max_lost: int, failure: str) -> bool:

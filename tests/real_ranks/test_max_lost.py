@@ -104,6 +104,12 @@ def goes_on(failure, count, limit):
     return f"{failure}. The job goes on, having lost {count} of at most {limit} (--max-lost)."
 
 
+def until_launchers_have_started(store, count):
+    eventually(
+        lambda: store.get("asyncobj/launchers/journal").count(b"started") >= count, TIME_LIMIT
+    )
+
+
 def has_ended(pid):
     try:
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
@@ -240,6 +246,26 @@ until("finish")
         goes_on("rank 0 exited with status 4", 1, 1),
         "rank 3 exited with status 5. That is lost rank number 2, above --max-lost 1.",
     ]
+
+
+@slow
+def test_a_signal_that_follows_another_at_once_is_passed_on_too(job):
+    """The system may then give it to any thread of the launcher, and not to the main one."""
+    program = """
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+post(f"launcher {rank}", os.getppid())
+for number in range(50 * rank):
+    signal.sigwait([signal.SIGUSR2])
+    post(f"signal {number}")
+"""
+    job.start(program, 1, 1, machines=2)
+    launcher = int(job.until("launcher 1"))
+    until_launchers_have_started(dist.TCPStore("127.0.0.1", job.port, wait_for_workers=False), 2)
+    for number in range(50):
+        os.kill(launcher, signal.SIGCONT)
+        os.kill(launcher, signal.SIGUSR2)
+        job.until(f"signal {number}")
+    assert job.statuses() == [0, 0]
 
 
 @slow
