@@ -4,8 +4,9 @@ Each launcher appends one line when it starts and one when its program has ended
 the lines in one order, so all launchers agree on which ranks were lost first.
 
 The store outlives a restart, and no variable of torchrun's numbers the attempts alike on every
-machine. But torchrun ends all launchers of one attempt before it starts any of the next. So a new
-attempt begins where a rank starts for the second time, or where the number of ranks changes.
+machine. So a new attempt begins where a rank starts for the second time, or where the number of
+ranks changes. With a static rendezvous one machine may restart while the others' ranks still run.
+Those have not started in the new attempt, and their ends do not count in it.
 """
 
 import dataclasses
@@ -60,8 +61,8 @@ class Journal:
         place = self._place
         self._store.append(_LINES_KEY, f"{event} {place.rank} {place.size} {place.machine}\n")
 
-    def read(self) -> Attempt:
-        """Return the newest attempt. This launcher must have written its start."""
+    def read(self) -> Attempt | None:
+        """Return this launcher's attempt, or None if a newer one has begun."""
         attempt = Attempt(size=0)
         for line in self._store.get(_LINES_KEY).decode().splitlines():
             event, *numbers = line.split()
@@ -70,11 +71,13 @@ class Journal:
                 if rank in attempt.started or size != attempt.size:
                     attempt = Attempt(size)
                 attempt.started.add(rank)
+            elif rank not in attempt.started:
+                continue
             elif event == "succeeded":
                 attempt.succeeded.add(rank)
             else:
                 attempt.failed[rank] = machine
-        return attempt
+        return attempt if self._place.rank in attempt.started else None
 
     def send_heartbeat(self) -> None:
         # Unlike `add`, this waits for no answer, so a store that has stopped holds nothing up.

@@ -79,15 +79,16 @@ def _wait_with_heartbeats(program: Child, record: Journal) -> int:
 def _tolerate(record: Journal, place: Place, max_lost: int, failure: str) -> bool:
     """Count and report this rank's failure. Return whether torchrun is to see a success."""
     record.write("failed")
-    failed = record.read().failed
-    if place.rank not in failed:  # The job has restarted without this machine.
+    attempt = record.read()
+    if attempt is None:
+        _report(f"{failure}, and the job has restarted without it.")
         return False
-    count = list(failed).index(place.rank) + 1
+    count = list(attempt.failed).index(place.rank) + 1
     if count > max_lost:
         _report(f"{failure}. That is lost rank number {count}, above --max-lost {max_lost}.")
         return False
     _report(f"{failure}. The job goes on, having lost {count} of at most {max_lost} (--max-lost).")
-    machines = list(failed.values())[:count]
+    machines = list(attempt.failed.values())[:count]
     if machines.count(place.machine) < place.ranks_on_machine:
         return True
     return wait_for_other_machines(record, max_lost)
@@ -104,7 +105,7 @@ def wait_for_other_machines(record: Journal, max_lost: int) -> bool:
     # A launcher that is killed, or whose machine vanishes, never writes that it has ended.
     while time.monotonic() < heard_at + _MAX_SILENCE:
         attempt = record.read()
-        if len(attempt.failed) > max_lost:
+        if attempt is None or len(attempt.failed) > max_lost:
             return False
         if attempt.is_over():
             return True

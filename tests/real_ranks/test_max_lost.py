@@ -249,6 +249,35 @@ until("finish")
 
 
 @slow
+def test_a_machine_that_has_yet_to_restart_adds_nothing_to_the_new_count(job):
+    """With a static rendezvous, an agent restarts its ranks without waiting for the other one."""
+    program = """
+if not os.path.exists(f"first {rank}"):
+    post(f"first {rank}")
+    until("all have started")
+    if rank >= 2:
+        until_reported(rank - 2)
+        sys.exit(3)
+    until("go on" if rank == 0 else "never")
+    sys.exit(4)
+if rank == 2:
+    until("finish")
+    sys.exit(5)
+until_reported(2)
+"""
+    job.start(program, 2, 1, "--max-restarts", 1, machines=2)
+    store = dist.TCPStore("127.0.0.1", job.port, wait_for_workers=False)
+    for starts, name in [(4, "all have started"), (6, "go on"), (8, "finish")]:
+        until_launchers_have_started(store, starts)
+        (job.folder / name).touch()
+    assert job.statuses() == [0, 0]
+    assert job.reports()[2:] == [
+        "rank 0 exited with status 4, and the job has restarted without it.",
+        goes_on("rank 2 exited with status 5", 1, 1),
+    ]
+
+
+@slow
 def test_a_signal_that_follows_another_at_once_is_passed_on_too(job):
     """The system may then give it to any thread of the launcher, and not to the main one."""
     program = """

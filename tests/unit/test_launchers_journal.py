@@ -35,13 +35,23 @@ def test_a_new_rank_of_a_job_that_has_grown_resets_the_count():
     assert not launchers(store, 4, started=[3])[3].read().failed
 
 
-def test_a_launcher_that_was_killed_before_it_wrote_shares_the_next_attempts_count():
+def test_the_end_of_a_launcher_of_an_earlier_attempt_does_not_count():
     store = dist.HashStore()
-    launchers(store, 3, started=[0, 1])[0].write("failed")
-    journals = launchers(store, 3, started=[2, 0, 1])
-    journals[2].write("failed")
-    journals[1].write("failed")
-    assert list(journals[1].read().failed) == [2, 1]
+    earlier = launchers(store, 3, started=[0, 1, 2])
+    restarted = launchers(store, 3, started=[2])[2]
+    earlier[0].write("failed")
+    earlier[1].write("succeeded")
+    restarted.write("failed")
+    assert earlier[0].read() is None
+    assert list(restarted.read().failed) == [2] and not restarted.read().is_over()
+
+
+def test_a_machines_last_launcher_fails_once_another_machine_has_restarted():
+    store = dist.HashStore()
+    staying = launchers(store, 2, started=[0, 1])[0]
+    staying.write("failed")
+    launchers(store, 2, started=[1])[1].write("succeeded")
+    assert not supervisor.wait_for_other_machines(staying, max_lost=1)
 
 
 def test_a_machines_last_launcher_stays_while_it_hears_heartbeats(monkeypatch, capfd):
