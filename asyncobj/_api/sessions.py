@@ -150,14 +150,19 @@ def _apply_early_bounds(session: Session, keep: bool) -> None:
         bounds.clear()
 
 
+def find_all(group: dist.ProcessGroup) -> set[Session]:
+    """Return a group's sessions, and those of the groups that `shrink` has made from it."""
+    current = shared(_Registry).current.copy().items()
+    return {session for key, session in current if id(group) in (key[0], session.origin)}
+
+
 def close(group: dist.ProcessGroup | None, timeout: float) -> None:
     """Close a group, or with None the default group and those that have been it."""
     registry = shared(_Registry)
     if group is None:
         chosen = {session for session in registry.sessions() if session.is_default}
     else:
-        current = registry.current.copy().items()
-        chosen = {session for key, session in current if id(group) in (key[0], session.origin)}
+        chosen = find_all(group)
     _end(chosen, timeout, _is_owed, store_lives_on=True)
     if not registry.sessions():
         workers.stop(_BRIEFLY)
