@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from asyncobj._api import sessions
 from asyncobj._api.channel import Channel, close
+from asyncobj._call.session import Session
 from asyncobj._compat import torch_private
 from asyncobj._runtime import gloo, snapshot
 from asyncobj._runtime.call_site import NOT_USER_CODE
@@ -64,21 +65,16 @@ class Rank:
     def interrupt(self, why: str, at_fault: list[int]) -> None:
         """Fail this rank's pending and later calls, and cancel its task if it has one."""
         self._is_interrupted = True
-        session = sessions.find(self._group, "host")
-        if session is not None and session.transport.control is not None:
-            # Closing would not do, since the next call would connect afresh and wait.
-            session.transport.control.run(partial(session.revoke, "", why, at_fault), _do_nothing)
+        for session in sessions.find_all(self._group):
+            _end_session(session, why, at_fault)
         task = self._task
         if task is not None:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
     def close(self) -> None:
-        """Fail what is pending, also on the channels that `shrink` has made, and disconnect."""
+        """Fail what is pending, and free all that this rank's channels hold."""
         close(self._group, timeout=0)
-
-    def reopen(self) -> None:
-        sessions.session_for(self._group, "host")
 
     def disconnect_backend(self) -> None:
         backend = torch_private.backends(self._group).get("cpu")
@@ -144,6 +140,16 @@ def disconnect_backends(ranks: list[Rank]) -> None:
     # Gloo pauses for some milliseconds at each connection, so all ranks do this at once.
     with ThreadPoolExecutor(len(ranks)) as pool:
         list(pool.map(Rank.disconnect_backend, ranks))
+
+
+def _end_session(session: Session, why: str, at_fault: list[int]) -> None:
+    """Make a session refuse all calls. After `close`, the next call would connect afresh."""
+    assert session.transport.control
+    # A channel that `shrink` has made has its own numbers.
+    lost = [rank for rank, member in enumerate(session.global_ranks) if member in at_fault]
+    session.transport.control.run(partial(session.revoke, "", why, lost), _do_nothing)
+    # With its connections open, the rank could call `shrink` and go on with a new channel.
+    session.transport.begin_closing(linger=0, exits=False)
 
 
 def _awaiting(coroutine: Any) -> list[tuple[CodeType, int]]:

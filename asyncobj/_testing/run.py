@@ -18,7 +18,7 @@ from asyncobj._testing.rank import Rank, connect_groups, disconnect_backends
 
 T = TypeVar("T")
 
-_TIME_TO_END = 1.0  # How long interrupted ranks get to end, before and again after their closing.
+_TIME_TO_END = 1.0  # How long interrupted ranks get to end, after each of two interruptions.
 # A call's own deadline comes so much later than the run's, whose error shows every rank.
 _EXTRA_TIME_FOR_CALLS = 30.0
 
@@ -110,9 +110,7 @@ def _stop(ranks: list[Rank], why: str, at_fault: list[int]) -> list[Rank]:
     disconnect_backends(ranks)
     still_running = _join(ranks)
     for rank in still_running:
-        # Only closing reaches the calls on a shrunk channel. But it also undoes the interruption.
-        rank.close()
-        rank.reopen()
+        # A `shrink` that ended just as the rank was interrupted has given it a new channel.
         rank.interrupt(why, at_fault)
     still_running = _join(still_running)
     for rank in ranks:

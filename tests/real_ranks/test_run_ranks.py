@@ -1,10 +1,12 @@
 """asyncobj.testing.run_ranks."""
 
 import asyncio
+import contextlib
 import datetime
 import gc
 import math
 import threading
+import time
 import weakref
 
 import psutil
@@ -81,6 +83,7 @@ WAITS = {
     "any rank": lambda channel: channel.recv_any().wait(),
     "each other": lambda channel: channel.recv(1 - channel.rank).wait(),
     "later call": lambda channel: (channel.recv_any().exception(), channel.recv_any().wait()),
+    "shrink": lambda channel: channel.shrink().wait().recv_any().wait(),
     "job": lambda channel: list(channel.imap(abs, range(9))),
     "tensors": lambda channel: asyncobj.all_gather_single(torch.ones(3), torch.ones(1), channel),
     "coroutine": lambda channel: asyncio.sleep(600),
@@ -110,6 +113,23 @@ def test_an_exception_ends_the_waits_on_a_shrunk_channel_too():
 
     with pytest.raises(AssertionError):
         run_ranks(program, 3)
+
+
+@pytest.mark.parametrize("error", [DeadlineError, KeyError])
+def test_ranks_that_go_on_after_every_loss_are_ended_too(error):
+    def program(channel):
+        if error is KeyError and channel.rank == 2:
+            raise KeyError
+        while True:
+            with contextlib.suppress(PeerLostError):
+                while True:
+                    channel.barrier().wait()
+                    time.sleep(0.05)  # A rank that is between two calls has none to fail.
+            channel = channel.shrink().wait()
+
+    with pytest.raises(error) as caught:
+        run_ranks(program, 3, timeout=0.5 if error is DeadlineError else None)
+    assert "Still running" not in str(getattr(caught.value, "__notes__", ""))
 
 
 def test_a_ranks_own_error_is_raised_though_the_others_remote_error_comes_first():
@@ -154,11 +174,15 @@ def test_past_the_timeout_it_shows_where_each_unfinished_rank_is():
     assert "in forget_to_send" in second and caught.value.ranks == [1, 2]
 
 
-def test_a_rank_that_cannot_be_ended_is_named_and_holds_nothing_up():
+@pytest.mark.parametrize("has_shrunk", [False, True])
+def test_a_rank_that_cannot_be_ended_is_named_and_holds_nothing_up(has_shrunk):
     released, threads = threading.Event(), []
 
     def program(channel):
         threads.append(threading.current_thread())
+        if has_shrunk:
+            channel = channel.shrink().wait()
+            channel.barrier().wait()
         assert channel.rank == 1
         released.wait()
         channel.barrier().wait()  # This fails at once, however late it comes.
