@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 
 import pytest
 import torch.distributed as dist
@@ -120,3 +121,25 @@ def test_other_threads_see_it_only_grow_while_ranks_die(rank, size):
         reader.join()
         assert history[-1] == (1, 2, 3, 4, 5)
         assert all(set(history[at]) < set(history[at + 1]) for at in range(len(history) - 1))
+
+
+@on_ranks(4, fresh=True)
+def test_a_channel_that_is_shrunk_again_names_no_survivor(rank, size):
+    """Each survivor closes that channel's connections as soon as it has the result."""
+    survivors, channel = [0, 1, 2], Channel().shrink().wait()
+    channel.barrier().wait()
+    meet_by_the_store("first", rank, range(size))
+    if rank == 3:
+        die()
+    eventually(lambda: channel.lost)
+    meet_by_the_store("known", rank, survivors)
+    if rank == 2:
+        time.sleep(1)  # By now the others ask the store seldom, so this rank has the result first.
+    shrinking, seen = channel.shrink(), set()
+    while not shrinking.done():
+        seen.add(channel.lost)
+        time.sleep(0.001)
+    shrinking.wait().barrier().wait()
+    eventually(lambda: channel.stacks().exception())  # This fails once the connections are closed.
+    assert {*seen, channel.lost} == {(3,)}
+    meet_by_the_store("done", rank, survivors)
