@@ -1,9 +1,10 @@
-"""Patches torch in a launched process that has not run the launcher's `sitecustomize`.
+"""Patches torch in a launched process where the launcher's `sitecustomize` does not.
 
 That is so where `PYTHONPATH` has been replaced or is ignored, and where another tool's
-`sitecustomize` comes first. At the end of its own import, torch calls every entry point of the
-group "torch.backends", and this is one. Every program that imports torch thus imports this module,
-which is why it stands outside the package and does nothing unless the launcher has asked for it.
+`sitecustomize` or import hook comes first. At the end of its own import, torch calls every entry
+point of the group "torch.backends", and this is one. Every program that imports torch thus imports
+this module, which is why it stands outside the package and does nothing unless the launcher has
+asked for it.
 """
 
 import json
@@ -16,7 +17,7 @@ def patch_if_launched() -> None:
     if not settings:
         return
     # The `sitecustomize` waits until torch has loaded its other plugins, so it is the better way.
-    if any(hasattr(finder, "asyncobj_settings") for finder in sys.meta_path):
+    if any(getattr(finder, "asyncobj_will_patch", False) for finder in sys.meta_path):
         return
     try:
         from asyncobj._launch.patch import patch_torch

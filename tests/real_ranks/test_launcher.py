@@ -330,7 +330,10 @@ def assert_patched_without_our_sitecustomize(venv, folder):
         "print(out[0].device)"
     )
     unable = "import sys; sys.modules['asyncobj'] = None; "
+    # An import hook that comes first and asks no other finder keeps ours from seeing torch.
+    hook = "import sys, importlib.machinery as m; sys.meta_path.insert(0, m.PathFinder); "
     (folder / "run.sh").write_text(f"""
+$1 -c "{hook + SHOW_PATCH}"
 PYTHONPATH={folder / "tool"}:$PYTHONPATH $1 -c "{SHOW_PATCH}"
 PYTHONPATH=. $1 -c "{show_options}"
 $1 -I -c "{SHOW_PATCH}"
@@ -340,5 +343,6 @@ $1 -c "{SHOW_PATCH}; import sys; print('asyncobj' in sys.modules)"
 """)
     launcher = [venv / "bin" / "asyncobj", "--map-location", "meta"]
     output = run(*launcher, "sh", "run.sh", venv / "bin" / "python", cwd=folder, PYTHONPATH="")
-    assert output.split() == ["tool", "asyncobj", "meta", "asyncobj", "torch", "torch", "False"]
+    expected = ["asyncobj", "tool", "asyncobj", "meta", "asyncobj", "torch", "torch", "False"]
+    assert output.split() == expected
     assert "keeps torch's own object calls" in (folder / "errors").read_text()

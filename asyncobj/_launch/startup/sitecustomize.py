@@ -17,7 +17,8 @@ class _TorchFinder:
     """Lets the other finders find torch, and adds the patch to its loading."""
 
     def __init__(self, settings: str) -> None:
-        self.asyncobj_settings = settings  # `_asyncobj_autoload` knows this finder by this name.
+        self.asyncobj_will_patch = False  # `_asyncobj_autoload` reads this while torch loads.
+        self._settings = settings
         self._is_finding = False
 
     def find_spec(self, name: str, *_: object, **__: object) -> "ModuleSpec | None":
@@ -34,10 +35,11 @@ class _TorchFinder:
             load = spec.loader.exec_module
 
             def load_and_patch(module: "ModuleType") -> None:
+                self.asyncobj_will_patch = module.__name__ == name
                 load(module)
                 if module.__name__ == name and self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    _patch(self.asyncobj_settings)
+                    _patch(self._settings)
 
             spec.loader.exec_module = load_and_patch  # type: ignore[method-assign]
         return spec
