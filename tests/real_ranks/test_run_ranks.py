@@ -176,13 +176,13 @@ def test_past_the_timeout_it_shows_where_each_unfinished_rank_is():
 
 @pytest.mark.parametrize("has_shrunk", [False, True])
 def test_a_rank_that_cannot_be_ended_is_named_and_holds_nothing_up(has_shrunk):
-    released, threads = threading.Event(), []
+    released, ready, threads = threading.Event(), threading.Barrier(2), []
 
     def program(channel):
         threads.append(threading.current_thread())
         if has_shrunk:
             channel = channel.shrink().wait()
-            channel.barrier().wait()
+        ready.wait()
         assert channel.rank == 1
         released.wait()
         channel.barrier().wait()  # This fails at once, however late it comes.
