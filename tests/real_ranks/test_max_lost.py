@@ -283,7 +283,9 @@ def test_a_signal_that_follows_another_at_once_is_passed_on_too(job):
     program = """
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
 post(f"launcher {rank}", os.getppid())
-for number in range(50 * rank):
+if rank == 0:
+    sys.exit()
+for number in range(50):
     signal.sigwait([signal.SIGUSR2])
     post(f"signal {number}")
 """
