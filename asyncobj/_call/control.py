@@ -31,6 +31,7 @@ class Control(Protocol):
     closers: dict[object, Callable[[], object]]  # These are called when the transport closes.
     closed_error: Callable[[str], Exception]  # For a task, by its name, that closing has ended.
     explain: Explain  # This finds more text for a deadline's error or a warning.
+    moved: frozenset[int]  # These ranks go on in another group, so they are not lost to this one.
 
     def run(self, event: Callable[[], object], if_closed: Callable[[], object]) -> None:
         """Try to open the transport, and run an event. Any thread may call this."""

@@ -1,6 +1,6 @@
 """The host transport's `Control`: notices, what is known of peers, and the group's store.
 
-Who may touch what: any thread may call `run`. The rest is for the I/O thread.
+Who may touch what: any thread may call `run` and `lost`. The rest is for the I/O thread.
 """
 
 import asyncio
@@ -42,6 +42,7 @@ class HostControl:
         self.closers: dict[object, Callable[[], object]] = {}
         self.explain: Explain = _explain_nothing
         self.closed_error: Callable[[str], Exception] = _closed_error
+        self.moved: frozenset[int] = frozenset()
         self.run = owner.when_open
         self._owner = owner
         self._connector = connector
@@ -92,8 +93,11 @@ class HostControl:
         return Reach.NOT_OPENED if peer in self._connector.absent else Reach.NOT_LINKED
 
     def lost(self) -> Mapping[int, Loss]:
+        if not self._owner.is_usable():
+            return {}
         # Copying a dict is one step, whereas iterating fails if the I/O thread adds a loss.
-        return self._owner.engine.losses.known.copy() if self._owner.is_usable() else {}
+        known = self._owner.engine.losses.known.copy()
+        return {rank: loss for rank, loss in known.items() if rank not in self.moved}
 
     async def append(self, name: str, lines: Sequence[str]) -> list[str]:
         if not self._connector:

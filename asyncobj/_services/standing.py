@@ -87,12 +87,23 @@ class Standing:
             raise with_more(error, places) from None
         if name not in self._survivors:
             self._survivors[name] = _Survivors(control.subgroup(journal, members), members)
-            control.spawn(self._disconnect_if_unused(name, notifier.told.difference(members)))
+            if self._disconnect:
+                self._settle_losses(name, members)
+                control.spawn(self._disconnect_once_told(name, notifier.told.difference(members)))
         return adopt(*self._survivors[name])
 
-    async def _disconnect_if_unused(self, name: str, left_out: set[int]) -> None:
-        if self._disconnect is None:
-            return
+    def _settle_losses(self, name: str, members: list[int]) -> None:
+        """The connections are about to close, and then say nothing about who is lost.
+
+        A member may have closed its own already, and the news of a death may be yet to come.
+        """
+        control = self._control
+        left_out = sorted(set(range(control.size)).difference(members))
+        self._session.revoked[name] = _revocation(control.rank, left_out)
+        control.moved = frozenset(members)
+
+    async def _disconnect_once_told(self, name: str, left_out: set[int]) -> None:
+        assert self._disconnect
         # The notice to a rank that was left out has gone only once there is a link to it.
         while {self._control.reach(rank) for rank in left_out} - {Reach.LINKED, Reach.LOST}:
             await asyncio.sleep(_CHECK_EVERY)
@@ -125,7 +136,8 @@ class Standing:
 
     def _on_revoke(self, peer: int, data: bytes) -> None:
         name, lost = json.loads(data)
-        self._session.revoke(name, *_revocation(peer, sorted({*lost, *self._control.lost()})))
+        if name not in self._survivors:  # A notice may come after the ranks have agreed.
+            self._session.revoke(name, *_revocation(peer, sorted({*lost, *self._control.lost()})))
 
     def _describe(self) -> str:
         now, pending = time.monotonic(), self._session.transport.pending.copy().values()

@@ -86,6 +86,34 @@ def test_each_channel_has_its_own_numbers_after_a_shrink(rank, size):
     meet_by_the_store("done", rank, [1, 2])
 
 
+@on_ranks(3)
+def test_members_that_close_a_shrunk_channel_sooner_are_not_lost(rank, size):
+    old = Channel(timeout=20).shrink().wait()
+    for last in range(size):
+        old.barrier().wait()
+        if rank == last:  # The others then read the store rarely, and learn the outcome later.
+            time.sleep(0.1)
+        new = old.shrink().wait()
+        assert old.lost == ()
+        assert not old.barrier().exception().ranks
+        old = new
+
+
+@on_ranks(3, fresh=True)
+def test_a_rank_that_dies_during_a_second_shrink_stays_lost(rank, size):
+    old = Channel(timeout=20).shrink().wait()
+    old.barrier().wait()
+    meet_by_the_store("first", rank, range(size))
+    if rank == 2:
+        with pytest.raises(PeerLostError, match="has called shrink"):
+            old.recv(rank).wait()
+        die()
+    new = old.shrink().wait()
+    eventually(lambda: old.stacks([rank]).exception())  # Its connections have closed.
+    assert (old.lost, new.lost) == ((2,), ())
+    meet_by_the_store("done", rank, [0, 1])
+
+
 @on_ranks(2)
 def test_a_rank_that_has_closed_is_lost_until_this_one_closes_too(rank, size):
     channel = Channel()
