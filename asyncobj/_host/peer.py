@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +27,7 @@ from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
 
 _ENCRYPTED = 2  # The channel of a payload that holds frames.
+_FILE_RETRY_AFTER = 1.0  # For so many seconds after a file has failed, payloads go by the link.
 _ENGINE_FRAMES = frozenset(get_args(Frame))
 _ACKNOWLEDGED = (frames.Envelope, frames.Body)
 
@@ -66,7 +68,7 @@ class Peer:
         self._is_remote = isinstance(self.link, SocketLink) and not self.link.is_local
         self.is_encrypted = self._is_remote and os.getenv("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
         self._carriers: dict[CarrierKind, Carrier] = {}
-        self._failed_carriers: set[CarrierKind] = set()
+        self._unusable_until: dict[CarrierKind, float] = {}  # For the carriers that have failed.
         self._sender = Sender(self)
         self._receiver = Receiver(self, host.rank)
         self._unacknowledged: deque[_Outgoing] = deque()
@@ -174,10 +176,15 @@ class Peer:
             best = CarrierKind.FILE
         elif payload.nbytes >= shared_files.MIN_BYTES and self._is_remote:
             best = CarrierKind.GLOO if dist.is_gloo_available() else CarrierKind.LINK
-        return CarrierKind.LINK if best in self._failed_carriers else best
+        if time.monotonic() < self._unusable_until.get(best, -math.inf):
+            return CarrierKind.LINK
+        return best
 
     def carrier_failed(self, kind: CarrierKind) -> None:
-        self._failed_carriers.add(kind)
+        # A file may fail only because either rank is short of descriptors, which may pass. But a
+        # pair connects by Gloo only once, so trying that again could not succeed.
+        pause = _FILE_RETRY_AFTER if kind is CarrierKind.FILE else math.inf
+        self._unusable_until[kind] = time.monotonic() + pause
         if self.is_encrypted:
             reason = "no encrypted Gloo connection to it can be made; check Gloo's TLS settings"
             self.on_lost(Loss(Cause.UNUSABLE, reason))

@@ -1,5 +1,6 @@
 """A shortage of descriptors or a store's error that passes must leave nothing broken."""
 
+import contextlib
 import errno
 import os
 import socket
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from asyncobj import AsyncObjError, Channel, DeadlineError
 from tests.support.descriptors import no_free_descriptors
-from tests.support.private import addresses, fail_store_jobs, own_endpoint, socket_to
+from tests.support.private import addresses, carriers, fail_store_jobs, own_endpoint, socket_to
 from tests.support.processes import free_port, run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
 
@@ -82,6 +83,25 @@ def test_two_ranks_that_cannot_dial_for_a_while_do_not_give_each_other_up(rank, 
     socket.socket = real
     assert gathering.wait() == [0, 1] and own_endpoint().unreachable == []
     assert socket_to(1 - rank).family == socket.AF_UNIX
+
+
+@pytest.mark.parametrize("short", [0, 1])
+@on_ranks(2, fresh=True, machines="0")
+def test_shared_files_are_used_again_after_a_shortage(rank, size, short):
+    channel, by_link, receive = Channel(timeout=20), [], carriers.LinkCarrier.receive
+    carriers.LinkCarrier.receive = lambda *args: by_link.append(None) or receive(*args)
+
+    def goes_by_link():
+        by_link.clear()
+        assert channel.broadcast(bytes(10**6)).wait() == bytes(10**6)
+        return any(channel.all_gather(bool(by_link)).wait())
+
+    channel.barrier().wait()
+    channel.barrier().wait()
+    with no_free_descriptors() if rank == short else contextlib.nullcontext():
+        channel.barrier().wait()
+        assert goes_by_link()
+    eventually(lambda: not goes_by_link())
 
 
 def test_a_shortage_does_not_choose_loopback(monkeypatch):
