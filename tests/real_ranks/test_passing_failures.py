@@ -104,9 +104,16 @@ def test_shared_files_are_used_again_after_a_shortage(rank, size, short):
     eventually(lambda: not goes_by_link())
 
 
-def test_a_shortage_does_not_choose_loopback(monkeypatch):
+@pytest.mark.parametrize("is_name_found", [True, False])
+def test_a_shortage_does_not_choose_loopback(monkeypatch, is_name_found):
     found = socket.getaddrinfo("127.0.0.1", 1, type=socket.SOCK_DGRAM)
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+
+    def look_up(*_, **__):
+        if not is_name_found:  # So ends a process's first lookup if it can open no file.
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return found
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     store = dist.HashStore()
     with pytest.raises(OSError, match="Too many open files"), no_free_descriptors():

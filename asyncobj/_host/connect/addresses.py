@@ -129,6 +129,8 @@ def _address_towards(name: str) -> str:
     try:
         candidates = socket.getaddrinfo(name, 1, type=socket.SOCK_DGRAM)
     except socket.gaierror:
+        # With no free descriptor, glibc may say that the name is unknown. This raises in that case.
+        socket.socket().close()
         candidates = []
     for family, kind, _, _, address in sorted(candidates):  # This puts IPv4 first.
         try:
