@@ -1,5 +1,6 @@
 """A shortage of descriptors or a store's error that passes must leave nothing broken."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -11,7 +12,14 @@ import torch.distributed as dist
 
 from asyncobj import AsyncObjError, Channel, DeadlineError
 from tests.support.descriptors import no_free_descriptors
-from tests.support.private import addresses, carriers, fail_store_jobs, own_endpoint, socket_to
+from tests.support.private import (
+    addresses,
+    carriers,
+    directory,
+    fail_store_jobs,
+    own_endpoint,
+    socket_to,
+)
 from tests.support.processes import free_port, run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
 
@@ -118,6 +126,20 @@ def test_a_shortage_does_not_choose_loopback(monkeypatch, is_name_found):
     store = dist.HashStore()
     with pytest.raises(OSError, match="Too many open files"), no_free_descriptors():
         addresses.choose_host(store)
+
+
+@pytest.mark.parametrize("job", ["read", "append"])
+@on_ranks(1, fresh=True)
+async def test_a_failure_of_the_store_is_not_hidden_by_the_next_job(rank, size, job):
+    store = dist.HashStore()
+    keys = directory.Directory(store, rank, size)
+    fail_store_jobs(1)
+    failing = asyncio.create_task(keys.read([0]) if job == "read" else keys.append("a", "b", []))
+    await asyncio.sleep(0)
+    keys.publish(addresses.Endpoint("nonce"))
+    eventually(lambda: store.check(["asyncobj/0"]) and not keys.error)  # This blocks the task.
+    with pytest.raises(OSError, match="out of order for now"):
+        await failing
 
 
 @on_ranks(2, fresh=True)

@@ -193,7 +193,7 @@ class Connector:
         if peer in self.known:
             endpoint: Endpoint | None = Endpoint.decode(self.known[peer])
         else:
-            endpoint = (await self.directory.read([peer])).get(peer)
+            endpoint = await self._published_endpoint(peer)
         (self.absent.discard if endpoint else self.absent.add)(peer)
         if endpoint is None:
             error = self.directory.error and f"the group's store failed: {self.directory.error}"
@@ -205,6 +205,13 @@ class Connector:
             if not is_shortage(error) and await self._is_hopeless(peer, endpoint, error):
                 return _unreachable(self._rank, peer, endpoint, error)
         return None
+
+    async def _published_endpoint(self, peer: int) -> Endpoint | None:
+        try:
+            endpoints = await self.directory.read([peer])
+        except OSError:  # What counts for a dial is whether `directory.error` lasts.
+            return None
+        return endpoints.get(peer)
 
     def _derived_endpoint(self, peer: int) -> Endpoint | None:
         """Work out the peer's endpoint in this group from the one that it has in another."""
@@ -228,7 +235,7 @@ class Connector:
         if dialled.nonce not in own.unreachable:
             own.unreachable.append(dialled.nonce)
             self.directory.publish(own)
-        endpoint = (await self.directory.read([peer])).get(peer)
+        endpoint = await self._published_endpoint(peer)
         if not endpoint:
             return bool(self.directory.error)
         return endpoint.nonce == dialled.nonce and own.nonce in endpoint.unreachable

@@ -62,18 +62,15 @@ class Directory:
         self._submit(lambda: None, publishes=text)
 
     async def read(self, ranks: Sequence[int]) -> dict[int, Endpoint]:
-        """Return the endpoints that exist. There are none if the store has failed."""
-        return await asyncio.wrap_future(self._submit(lambda: self._read(ranks))) or {}
+        """Return the endpoints that exist, or raise OSError."""
+        return await asyncio.wrap_future(self._submit(lambda: self._read(ranks)))
 
     async def append(self, name: str, nonce: str, lines: Sequence[str]) -> list[str]:
         """Add lines to a journal in one step, and return all of its lines, or raise OSError.
 
         If the store fails halfway and is tried again, the lines may be added twice.
         """
-        journal = await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
-        if journal is None:
-            raise OSError(self.error)
-        return journal
+        return await asyncio.wrap_future(self._submit(lambda: self._append(name, nonce, lines)))
 
     def close(self, store_lives_on: bool) -> None:
         # Old turns would make this rank look punctual to the next users of these keys, if another
@@ -93,21 +90,27 @@ class Directory:
 
     def _submit(
         self, job: Callable[[], T], publishes: bytes | None = None
-    ) -> "concurrent.futures.Future[T | None]":
-        result: concurrent.futures.Future[T | None] = concurrent.futures.Future()
+    ) -> "concurrent.futures.Future[T]":
+        """The future has the job's own failure, since the next job may soon change `error`."""
+        result: concurrent.futures.Future[T] = concurrent.futures.Future()
 
         def run() -> None:
             if publishes is not None:
                 self._unpublished = publishes
-            if result.set_running_or_notify_cancel():
-                value = self._attempt(job)
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    result.set_result(value)
+            if not result.set_running_or_notify_cancel():
+                return
+            outcome = self._attempt(job)
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                if isinstance(outcome, OSError):
+                    result.set_exception(outcome)
+                else:
+                    result.set_result(outcome)
 
         shared(_StoreQueue).submit(run)
         return result
 
-    def _attempt(self, job: Callable[[], T]) -> T | None:
+    def _attempt(self, job: Callable[[], T]) -> T | OSError:
+        """Return a new error in place of the store's, whose frames would keep the store alive."""
         with self._in_use:
             while not self._is_let_go:
                 try:
@@ -118,11 +121,11 @@ class Directory:
                         continue
                     self.error = f"{type(error).__name__}: {error}".partition("\n")[0]
                     self._client = None
-                    return None
+                    return OSError(self.error)
                 self.error = None
                 return value
             self.error = "its group has been destroyed"
-            return None
+            return OSError(self.error)
 
     def _run(self, job: Callable[[], T]) -> T:
         self._client = self._client or _own_client(self.store)

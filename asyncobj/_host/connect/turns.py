@@ -28,14 +28,12 @@ async def read(connector: Connector, size: int) -> dict[int, Turns] | None:
     """Return the turns that are not stale, by rank, or None if they cannot be had in time."""
     try:
         return await asyncio.wait_for(_read(connector, size), _READ_TIMEOUT)
-    except (OSError, asyncio.TimeoutError):  # The process may be out of descriptors.
+    except (OSError, asyncio.TimeoutError):  # The store has failed, or descriptors are short.
         return None
 
 
-async def _read(connector: Connector, size: int) -> dict[int, Turns] | None:
+async def _read(connector: Connector, size: int) -> dict[int, Turns]:
     endpoints = await connector.directory.read(range(size))
-    if connector.directory.error:
-        return None
     made: dict[int, Turns] = {}
     asking = asyncio.Semaphore(_MAX_ASKING)
 
