@@ -113,7 +113,7 @@ def test_shared_files_are_used_again_after_a_shortage(rank, size, short):
 
 
 @pytest.mark.parametrize("is_name_found", [True, False])
-def test_a_shortage_does_not_choose_loopback(monkeypatch, is_name_found):
+def test_a_shortage_does_not_choose_loopback(monkeypatch, tmp_path, is_name_found):
     found = socket.getaddrinfo("127.0.0.1", 1, type=socket.SOCK_DGRAM)
 
     def look_up(*_, **__):
@@ -123,7 +123,7 @@ def test_a_shortage_does_not_choose_loopback(monkeypatch, is_name_found):
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    store = dist.HashStore()
+    store = dist.FileStore(str(tmp_path / "store"))
     with pytest.raises(OSError, match="Too many open files"), no_free_descriptors():
         addresses.choose_host(store)
 
