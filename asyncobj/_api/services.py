@@ -35,9 +35,9 @@ def collector(
     ends = None
     try:
         session = turn.open_for_service()
-        bound = (
-            math.inf if max_buffered is None else checks.byte_count(max_buffered, "max_buffered")
-        )
+        bound = math.inf
+        if max_buffered is not None:
+            bound = checks.byte_count(max_buffered, "max_buffered")
         context = actions.new_context(turn.handle, session, "collector", bound)
         rank = checks.index(root, "root", session.size)
         action = Collective(operations.COLLECTOR, rank, opens=context)
@@ -58,7 +58,8 @@ def _collector_ends(opening: Call) -> tuple[Sender, Reader]:
 
 
 def latest(channel: ChannelBase, root: int, timeout: Timeout) -> Latest[Any]:
-    turn, ends = OpeningTurn(channel, "latest"), None
+    turn = OpeningTurn(channel, "latest")
+    ends = None
     try:
         session = turn.open_for_service()
         context = actions.new_context(turn.handle, session, "latest", has_records=True)
@@ -69,8 +70,9 @@ def latest(channel: ChannelBase, root: int, timeout: Timeout) -> Latest[Any]:
         return Latest(ends)
     except BaseException as error:
         turn.abandon(error)
-        if turn.opening:
-            (ends or Ends(turn.opening)).close()
+        if turn.opening:  # The other ranks may have opened it, and would wait for this one.
+            ends = ends or Ends(turn.opening)
+            ends.close()
         raise
 
 
@@ -86,14 +88,17 @@ def stacks(channel: ChannelBase, ranks: Iterable[int] | None, timeout: Timeout) 
 def shrink(channel: ChannelBase, timeout: Timeout, new: Callable[[Handle], object]) -> Future[Any]:
     handle = handle_for(channel)
     session, standing = _standing(handle, "shrink")
-    members, context = sessions.members_of(handle.resolve_group()), handle.options.context
+    members = sessions.members_of(handle.resolve_group())
+    context = handle.options.context
 
     def adopt(group: dist.ProcessGroup, ranks: list[int]) -> object:
         sessions.note_survivors(session, members, group, ranks)
         shrunk = dataclasses.replace(handle, group=group, transport="host")
-        if (opened := shrunk.open()) and opened.transport.control:
+        opened = shrunk.open()
+        if opened and opened.transport.control:
             opened.transport.configure(context)
-            # From now on this rank answers, even if it is late for the first call.
+            # Running any event opens the transport. From then on this rank answers the others,
+            # even if it is late for the first call.
             opened.transport.control.run(lambda: None, lambda: None)
         return new(shrunk)
 
@@ -101,7 +106,8 @@ def shrink(channel: ChannelBase, timeout: Timeout, new: Callable[[Handle], objec
 
 
 def _standing(handle: Handle, name: str) -> tuple[Session, Standing]:
-    if not (session := handle.open()):
+    session = handle.open()
+    if not session:
         raise ValueError(f"this process is not a member of the group, so it has no {name}")
     handle.require_host(name, session)
     assert isinstance(session.standing, Standing)

@@ -1,4 +1,8 @@
-"""Which transport is open for which group, and its end: by `close`, destruction or exit."""
+"""Which transport is open for which group, and its end: by `close`, destruction or exit.
+
+Who may touch what: any thread may call any function, and so may a finalizer. So there is no lock.
+The registry changes one step at a time, and whoever iterates over it takes a copy first.
+"""
 
 import contextlib
 import math
@@ -38,17 +42,20 @@ class Survivors(NamedTuple):
 
 def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Session:
     transport = group_transport(group) if group and kind == "group" else HostTransport(group)
-    rank, size, is_default = transport.rank, transport.size, group in (None, dist.group.WORLD)
+    rank, size = transport.rank, transport.size
+    is_default = group in (None, dist.group.WORLD)
     session = Session(transport, rank, size, kind, why, is_default, id(group), range(size))
     disconnect = None
     if group is not None:
         if jobs.is_registered(group):
             session.global_ranks = dist.get_process_group_ranks(group)
         session.group_timeout = torch_private.timeout_reader(group)
-        if shrunk := shared(_Registry).survivors.get(group):
-            session.origin, session.is_default, _, session.global_ranks, session.group_timeout = (
-                shrunk
-            )
+        shrunk = shared(_Registry).survivors.get(group)
+        if shrunk:
+            session.origin = shrunk.origin
+            session.is_default = shrunk.is_default
+            session.global_ranks = shrunk.global_ranks
+            session.group_timeout = shrunk.group_timeout
             # The program cannot reach this group, and so cannot give it a second channel.
             disconnect = partial(_disconnect, session)
         finalizer = weakref.finalize(group, _retire, session)
@@ -61,8 +68,10 @@ def _new_session(group: dist.ProcessGroup | None, kind: str, why: str) -> Sessio
 
 def members_of(group: dist.ProcessGroup | None) -> Sequence[int]:
     """Return a group's ranks by their numbers in the user's group."""
-    if group is None or checks.is_non_member(group):
-        return [0] if group is None else []
+    if group is None:
+        return [0]
+    if checks.is_non_member(group):
+        return []
     shrunk = shared(_Registry).survivors.get(group)
     return shrunk.members if shrunk else range(group.size())
 
@@ -104,15 +113,18 @@ class _Registry:
 
 def find(group: dist.ProcessGroup | None, transport: str) -> Session | None:
     current = shared(_Registry).current
-    return current.get((id(group), transport)) or current.get(
-        (id(group), _kind(group, transport)[0])
-    )
+    session = current.get((id(group), transport))
+    if session:
+        return session
+    kind, _ = _kind(group, transport)
+    return current.get((id(group), kind))
 
 
 def session_for(group: dist.ProcessGroup | None, transport: str) -> Session | None:
     """Return a group's session, or None on a non-member. The group None has one rank."""
     current = shared(_Registry).current
-    if session := current.get((id(group), transport)):
+    session = current.get((id(group), transport))
+    if session:
         return session
     process.require_gil()
     if checks.is_non_member(group):
@@ -121,6 +133,7 @@ def session_for(group: dist.ProcessGroup | None, transport: str) -> Session | No
         raise RuntimeError("a forked child cannot make calls on its parent's process group")
     kind, why = _kind(group, transport)
     key = id(group), kind
+    # If two threads make a session at once, `setdefault` gives both the same one.
     session = current.get(key) or current.setdefault(key, _new_session(group, kind, why))
     if session.is_default and kind == "host":
         _apply_early_bounds(session, keep=group is None)
@@ -176,7 +189,9 @@ def _kind(group: dist.ProcessGroup | None, transport: str) -> tuple[str, str]:
         return "group", "the fake backend has no other ranks to connect to"
     if not _has_store(group):
         return "group", "this group has no store through which its ranks could find each other"
-    return ("group" if transport == "group" else "host"), ""
+    if transport == "group":
+        return "group", ""
+    return "host", ""
 
 
 def _has_store(group: dist.ProcessGroup) -> bool:
@@ -228,16 +243,19 @@ def _end(
     store_lives_on: bool,
     exits: bool = False,
 ) -> None:
-    began, has_spoken = time.monotonic(), not exits
+    began = time.monotonic()
+    is_warning_due = exits
     try:
         for session in sessions:
             for callback in session.exit_callbacks.copy().values():
                 callback()
-        while awaited := _awaited(sessions, is_awaited):
-            if (waited := time.monotonic() - began) >= timeout:
+        while True:
+            awaited = _awaited(sessions, is_awaited)
+            waited = time.monotonic() - began
+            if not awaited or waited >= timeout:
                 break
-            if waited > _BRIEFLY and not has_spoken:
-                has_spoken = True
+            if waited > _BRIEFLY and is_warning_due:
+                is_warning_due = False
                 logger.warning("exit is waiting up to %g s for %s", timeout, awaited)
             time.sleep(min(0.001 + waited / 10, 0.1, timeout - waited))
     finally:
@@ -282,13 +300,15 @@ def _at_exit(has_failed: bool) -> None:
         else:
             _end(sessions, EXIT_TIMEOUT, _is_owed, store_lives_on=False, exits=True)
         # A thread that comes back from torch's C++ once the interpreter is finalising aborts it.
-        began, has_spoken = time.monotonic(), False
+        began = time.monotonic()
+        is_warning_due = True
         while not workers.stop(0.05, drop_callbacks=has_failed):
             completion.abandon()
-            if (waited := time.monotonic() - began) > EXIT_TIMEOUT:
+            waited = time.monotonic() - began
+            if waited > EXIT_TIMEOUT:
                 break
-            if waited > _BRIEFLY and not has_spoken:
-                has_spoken = True
+            if waited > _BRIEFLY and is_warning_due:
+                is_warning_due = False
                 logger.warning(
                     "exit is waiting up to %g s for a callback or unpickling", EXIT_TIMEOUT
                 )

@@ -28,19 +28,22 @@ class Coder:
         """Load an object, which this thread's streams may then use."""
         if isinstance(arrived, Exception):
             raise arrived
-        if (plain := load_plain({0: arrived}, self._options)) is not None:
+        plain = load_plain({0: arrived}, self._options)
+        if plain is not None:
             return plain[0]
-        (loaded := Promise()).settle(self.load(arrived, self._opening.caller))
+        loaded = Promise()
+        loaded.settle(self.load(arrived, self._opening.caller))
         return loaded.read()
 
     def load(self, encoded: Encoded, caller: devices.Caller, into: Into | None = None) -> Outcome:
         """Load an object under a caller's modes and on its stream. `into`'s write must be due."""
-        (unpickling := Unpickling(self._call(caller), {0: encoded}, into=into)).run(may_import=True)
+        unpickling = Unpickling(self._call(caller), {0: encoded}, into=into)
+        unpickling.run(may_import=True)
         outcome = unpickling.outcome
         assert outcome
-        return (
-            outcome if outcome.failed else outcome._replace(value=cast(Objects, outcome.value)[0])
-        )
+        if outcome.failed:
+            return outcome
+        return outcome._replace(value=cast(Objects, outcome.value)[0])
 
     def _call(self, caller: devices.Caller) -> Call:
         """Return a call that is never submitted. It gives the codec its options and site."""

@@ -169,7 +169,7 @@ class _Get(Promise):
             return
         if answer is None:
             raise await self._late(timeout)
-        if type(answer.value) is ClosedError:
+        if type(answer.value) is ClosedError:  # The reader's text gives only the reason.
             raise ClosedError(f"{self._name} has failed: {answer.value}")
         if isinstance(answer.value, BaseException):
             self.fail(clone(answer.value))
@@ -216,7 +216,9 @@ class _Get(Promise):
 
     def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)
-        self.settle(outcome if outcome.failed else outcome._replace(value=(version, outcome.value)))
+        if not outcome.failed:
+            outcome = outcome._replace(value=(version, outcome.value))
+        self.settle(outcome)
 
 
 class Latest(Generic[T]):

@@ -150,7 +150,8 @@ def is_worth_asking(lateness: Lateness) -> bool:
 
 def _relays(rank: int, punctual: Sequence[int]) -> list[int]:
     """Return the ranks above this one in the tree, nearest first."""
-    position, relays = punctual.index(rank) if rank in punctual else 0, []
+    position = punctual.index(rank) if rank in punctual else 0
+    relays = []
     while position:
         position = (position - 1) // _WIDTH
         relays.append(punctual[position])
@@ -171,6 +172,7 @@ def _describe(ranks: list[int], places: dict[int, Place]) -> str:
         else:
             why = "could not be asked in time" if place is None else _SILENCES[Reach(place)]
             lines.append(f"{name_ranks(group)}: {why}")
-    if others := [rank for _, group in ordered[_MAX_PLACES - 1 :] for rank in group]:
+    others = [rank for _, group in ordered[_MAX_PLACES - 1 :] for rank in group]
+    if others:
         lines.append(f"{name_ranks(others)}: elsewhere; Channel.stacks() shows where")
     return "".join(f"\n{line}" for line in lines)

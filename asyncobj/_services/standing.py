@@ -75,9 +75,10 @@ class Standing:
         return await self._stacks.collect(ranks, timeout)
 
     async def _shrink(self, name: str, timeout: float, adopt: Adopt) -> object:
-        control, journal = self._control, f"shrink/{digest(name)}"
+        control = self._control
+        journal = f"shrink/{digest(name)}"
         notice = json.dumps([name, sorted(control.lost())]).encode()
-        self._on_revoke(control.rank, notice)
+        self._on_revoke(control.rank, notice)  # This rank does as those that it tells will.
         await self._require_open("shrink", timeout)
         notifier = shrinking.Notifier(control, _REVOKE_TOPIC, notice)
         try:
@@ -140,7 +141,8 @@ class Standing:
             self._session.revoke(name, *_revocation(peer, sorted({*lost, *self._control.lost()})))
 
     def _describe(self) -> str:
-        now, pending = time.monotonic(), self._session.transport.pending.copy().values()
+        now = time.monotonic()
+        pending = self._session.transport.pending.copy().values()
         calls = [call for call in pending if call.is_listed]
         lines = [
             f"  {call.status()}, made {now - call.request.started:.1f} s ago"

@@ -1,4 +1,7 @@
-"""How the program's threads pass events to a service on the I/O thread, and wait for it."""
+"""How the program's threads pass events to a service on the I/O thread, and wait for it.
+
+Who may touch what: only the I/O thread calls `Changes.announce`. The rest is for any thread.
+"""
 
 import contextlib
 import math
@@ -37,7 +40,8 @@ class Changes:
             except NothingYet:
                 pass
             if not change.wait(timeout):
-                (failing := late()).wait()
+                failing = late()
+                failing.wait()
                 failing.read()
 
     async def take_async(
@@ -50,7 +54,8 @@ class Changes:
             except NothingYet:
                 pass
             if not await done_within(change, timeout):
-                await done_within(failing := late())
+                failing = late()
+                await done_within(failing)
                 failing.read()
 
 
