@@ -1,4 +1,8 @@
-"""Where a rank listens, and the ways to reach it there."""
+"""Where a rank listens, and the ways to reach it there.
+
+Who may touch what: any thread may call the functions. A connector's own `Endpoint` changes only on
+the I/O thread.
+"""
 
 import hashlib
 import ipaddress
@@ -74,9 +78,11 @@ def innermost(store: Store) -> Store:
 
 def choose_host(store: Store) -> str:
     """Return the address of GLOO_SOCKET_IFNAME, or else the one that leads to the store's host."""
-    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+    names = os.environ.get("GLOO_SOCKET_IFNAME")
+    if names:
         name = names.split(",")[0]
-        if hosts := _addresses_of(name):
+        hosts = _addresses_of(name)
+        if hosts:
             return hosts[0]
         raise OSError(f"GLOO_SOCKET_IFNAME={name} is not an interface with an address")
     store = innermost(store)
@@ -93,8 +99,9 @@ def public_hosts(host: str) -> list[str]:
     """Return the addresses at which others may find a listener on `host`, likeliest first."""
     if host != EVERY_INTERFACE:
         return [host]
-    hosts = [h for name in psutil.net_if_addrs() for h in _addresses_of(name) if ":" not in h]
-    return sorted(hosts, key=is_loopback) or ["127.0.0.1"]
+    hosts = [found for interface in psutil.net_if_addrs() for found in _addresses_of(interface)]
+    ipv4_hosts = [found for found in hosts if family_of(found) == socket.AF_INET]
+    return sorted(ipv4_hosts, key=is_loopback) or ["127.0.0.1"]
 
 
 def local_address(host: str, port: int) -> str | None:
@@ -103,11 +110,12 @@ def local_address(host: str, port: int) -> str | None:
 
 def routes(endpoint: Endpoint, own_machine: str) -> list[SocketAddress]:
     """Return the ways to reach a rank, best first."""
-    found: list[SocketAddress] = [
-        (family_of(h), (h, endpoint.port)) for h in (endpoint.host, *endpoint.other_hosts)
-    ]
-    if endpoint.machine == own_machine and (name := local_address(endpoint.host, endpoint.port)):
-        found.insert(0, (socket.AF_UNIX, name))
+    found: list[SocketAddress] = []
+    name = local_address(endpoint.host, endpoint.port)
+    if name and endpoint.machine == own_machine:
+        found.append((socket.AF_UNIX, name))
+    for host in (endpoint.host, *endpoint.other_hosts):
+        found.append((family_of(host), (host, endpoint.port)))
     return found
 
 

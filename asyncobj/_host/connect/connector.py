@@ -2,6 +2,9 @@
 
 When both ends dial at once, the lower rank's connection wins. A peer that cannot be reached may
 only be late, so a dial goes on until there is evidence that it is hopeless.
+
+Who may touch what: any thread may construct a connector, let its directory go and look whether
+`known` is empty. A worker runs `_probe`, which only adds to a set. The rest is for the I/O thread.
 """
 
 import asyncio
@@ -31,7 +34,9 @@ from asyncobj._runtime.process import shared
 _DIAL_TIMEOUT = 5.0
 _GRACE = 1.0  # How long the other end's own dial gets, once this end's is hopeless.
 _GRACE_AFTER_DEATH = 0.1  # A link of another group has ended, so this only covers a broken one.
+_FIRST_PAUSE = 0.002
 _MAX_PAUSE = 0.5
+_MAX_PAUSE_IN_GRACE = 0.05
 _PROBE_EVERY = 1.0
 
 
@@ -40,10 +45,7 @@ class _NoSuchGroupError(ConnectionRefusedError):
 
 
 class Connector:
-    """Calls `decided` at most once for each peer, with a socket or a loss.
-
-    Any thread may construct it. After that it belongs to the I/O thread.
-    """
+    """Calls `decided` at most once for each peer, with a socket or a loss."""
 
     def __init__(
         self, group: dist.ProcessGroup, decided: Callable[[int, socket.socket | Loss], None]
@@ -78,10 +80,8 @@ class Connector:
                 raise
             self._listen_error = f"this rank cannot listen: {error}"
         else:
-            (endpoint.host, *endpoint.other_hosts), endpoint.port = (
-                self._listener.hosts,
-                self._listener.port,
-            )
+            endpoint.host, *endpoint.other_hosts = self._listener.hosts
+            endpoint.port = self._listener.port
             generation = endpoint.nonce[: len(listener.ANY_GENERATION)]
             token = self._listener.token
             endpoint.nonce = listener.make_nonce(
@@ -106,7 +106,9 @@ class Connector:
             self.job.deaths.setdefault(self._global_ranks[peer], loss)
 
     def dead_members(self) -> list[int]:
-        return [peer for peer in range(self._size) if self.job.deaths and self._death_of(peer)]
+        if not self.job.deaths:
+            return []
+        return [peer for peer in range(self._size) if self._death_of(peer)]
 
     def subgroup(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         """`name` is that of a journal which all members have read."""
@@ -136,7 +138,8 @@ class Connector:
     def _decide(self, peer: int, outcome: socket.socket | Loss) -> None:
         if peer not in self._decided:
             self._decided.add(peer)
-            if (dial := self._dials.get(peer)) and dial is not asyncio.current_task():
+            dial = self._dials.get(peer)
+            if dial and dial is not asyncio.current_task():
                 dial.cancel()
             if isinstance(outcome, socket.socket):
                 self.job.deaths.pop(self._global_ranks[peer], None)
@@ -149,8 +152,11 @@ class Connector:
 
     async def _dial(self, peer: int) -> None:
         now = asyncio.get_running_loop().time
-        pause, give_up_at, probe_at = 0.002, math.inf, now() + _PROBE_EVERY / 4
-        loss, had_no_store = None, False
+        pause = _FIRST_PAUSE
+        probe_at = now() + _PROBE_EVERY / 4
+        loss = None  # This is the evidence so far that dialling is hopeless.
+        give_up_at = math.inf
+        had_no_store = False
         while True:
             trouble = await self._try_every_endpoint(peer)
             if had_no_store and not self.directory.error:  # The evidence may have been only that.
@@ -159,7 +165,8 @@ class Connector:
             loss = self._death_of(peer) or trouble or loss
             if loss:
                 is_dead = loss.cause is Cause.DIED and self._global_ranks[peer] in self.job.deaths
-                give_up_at = min(give_up_at, now() + (_GRACE_AFTER_DEATH if is_dead else _GRACE))
+                grace = _GRACE_AFTER_DEATH if is_dead else _GRACE
+                give_up_at = min(give_up_at, now() + grace)
             if peer in self._written_off:
                 self._decide(peer, self._written_off[peer])
             elif loss and now() >= give_up_at:
@@ -169,7 +176,7 @@ class Connector:
             if now() >= probe_at:
                 probe_at = now() + _PROBE_EVERY
                 workers.submit_blocking(lambda: self._probe(peer))
-            pause = min(2 * pause, 0.05 if loss else _MAX_PAUSE)
+            pause = min(2 * pause, _MAX_PAUSE_IN_GRACE if loss else _MAX_PAUSE)
             await asyncio.sleep(pause)
 
     def _probe(self, peer: int) -> None:
@@ -181,7 +188,8 @@ class Connector:
 
     async def _try_every_endpoint(self, peer: int) -> Loss | None:
         """Try to connect once. Return a loss if there is evidence that this can never work."""
-        if peer not in self.known and (derived := self._derived_endpoint(peer)):
+        derived = None if peer in self.known else self._derived_endpoint(peer)
+        if derived:
             try:
                 await self._greet(peer, derived)
                 return None
@@ -194,11 +202,10 @@ class Connector:
             endpoint: Endpoint | None = Endpoint.decode(self.known[peer])
         else:
             endpoint = await self._published_endpoint(peer)
-        (self.absent.discard if endpoint else self.absent.add)(peer)
         if endpoint is None:
-            error = self.directory.error and f"the group's store failed: {self.directory.error}"
-            trouble = error or self.directory.garbled.get(peer)
-            return Loss(Cause.UNUSABLE, f"it cannot be found, as {trouble}") if trouble else None
+            self.absent.add(peer)
+            return self._why_unfound(peer)
+        self.absent.discard(peer)
         try:
             await self._greet(peer, endpoint)
         except (OSError, asyncio.TimeoutError) as error:
@@ -213,9 +220,20 @@ class Connector:
             return None
         return endpoints.get(peer)
 
+    def _why_unfound(self, peer: int) -> Loss | None:
+        """Return None if the peer may only be late."""
+        error = self.directory.error
+        if error:
+            return Loss(Cause.UNUSABLE, f"it cannot be found, as the group's store failed: {error}")
+        garbled = self.directory.garbled.get(peer)
+        if garbled:
+            return Loss(Cause.UNUSABLE, f"it cannot be found, as {garbled}")
+        return None
+
     def _derived_endpoint(self, peer: int) -> Endpoint | None:
         """Work out the peer's endpoint in this group from the one that it has in another."""
-        if not (text := self.job.endpoints.get(self._global_ranks[peer])):
+        text = self.job.endpoints.get(self._global_ranks[peer])
+        if not text:
             return None
         endpoint = Endpoint.decode(text)
         nonce = listener.make_nonce(

@@ -143,12 +143,15 @@ class Directory:
             self._published = text
 
     def _read(self, ranks: Sequence[int]) -> dict[int, Endpoint]:
-        texts, endpoints = self._get([_key(rank) for rank in ranks]), {}
+        texts = self._get([_key(rank) for rank in ranks])
+        endpoints = {}
         for rank in ranks:
             self.garbled.pop(rank, None)
+            text = texts.get(_key(rank))
+            if not text:
+                continue
             try:
-                if text := texts.get(_key(rank)):
-                    endpoints[rank] = Endpoint.decode(text)
+                endpoints[rank] = Endpoint.decode(text)
             except (ValueError, TypeError, AttributeError):
                 self.garbled[rank] = f"the store's key {_key(rank)} is garbled: {text!r:.60}"
         return endpoints
@@ -174,18 +177,28 @@ class Directory:
         heading = f"# {self._rank} {nonce}"
         for number in itertools.count():
             key = f"asyncobj/{name}/{number}"
-            if nonce in (text := self._get([key]).get(key, b"").decode()):
+            text = self._get([key]).get(key, b"").decode()
+            if nonce in text:
                 break
             nonces = {rank: found.nonce for rank, found in self._read(range(self._size)).items()}
             writers = [line.split()[1:3] for line in text.splitlines() if line.startswith("#")]
+            if not writers:
+                return key, " ".join([heading, *nonces.values()])
             if all(nonces.get(int(rank), theirs) == theirs for rank, theirs in writers):
-                return key, heading if writers else " ".join([heading, *nonces.values()])
+                break
         return key, heading
 
     def _get(self, keys: list[str]) -> dict[str, bytes]:
-        if not self._client.check(keys):
-            keys = [key for key in keys if len(keys) > 1 and self._client.check([key])]
-        return dict(zip(keys, self._client.multi_get(keys), strict=True)) if keys else {}
+        """Return the values of the keys that exist. Getting any other would wait for it."""
+        if self._client.check(keys):
+            present = keys
+        elif len(keys) > 1:
+            present = [key for key in keys if self._client.check([key])]
+        else:
+            present = []
+        if not present:
+            return {}
+        return dict(zip(present, self._client.multi_get(present), strict=True))
 
 
 def _own_client(store: Any) -> object:
@@ -197,6 +210,7 @@ def _own_client(store: Any) -> object:
     # stopped. So it has a thread of its own, which is left behind when the server stops answering.
     client = None
     while client is None or not concurrent.futures.wait([client], _STORE_WAIT).done:
+        # This raises if the server has gone.
         socket.create_connection((server.host, server.port), _CONNECT_TIMEOUT).close()
         client = client or _start_cloning(store)
     return client.result()

@@ -2,6 +2,8 @@
 
 A job lasts from `init_process_group` to the next. A subgroup's first call can then reach its
 members without the store, and knows of the deaths that other groups have seen.
+
+Who may touch what: any thread may call the functions. Only the I/O thread changes a `Job`.
 """
 
 import os
@@ -44,7 +46,8 @@ class _Jobs:
 
 def place_of(group: dist.ProcessGroup) -> Place:
     """A group that is outside the default world, and not made from another, is a job of its own."""
-    if place := shared(_Jobs).subgroups.get(group):
+    place = shared(_Jobs).subgroups.get(group)
+    if place:
         return place
     if is_registered(group):
         return Place(_latest_job(), dist.get_process_group_ranks(group), group.group_name)
@@ -74,6 +77,8 @@ def is_of_threads(group: dist.ProcessGroup) -> bool:
 def _latest_job() -> Job:
     """Return the job of the default group last seen, which stays when that is destroyed too."""
     jobs = shared(_Jobs)
-    if (world := dist.group.WORLD) is not None:
+    world = dist.group.WORLD
+    if world is not None:
+        # If two threads make a job at once, `setdefault` gives both the same one.
         jobs.latest = jobs.by_world.get(world) or jobs.by_world.setdefault(world, Job(world))
     return jobs.latest

@@ -3,6 +3,8 @@
 A nonce has three parts: the listener's token, the group's address, and a generation, which is new
 each time that the group connects. The first two keep strangers out. A dialler that has worked the
 address out for itself, without the store, gives ANY_GENERATION for the third.
+
+Who may touch what: the listeners and the coroutines are for the I/O thread. The rest has no state.
 """
 
 import asyncio
@@ -24,6 +26,7 @@ ANY_GENERATION = "*" * 8
 NO_SUCH_GROUP = "0" * 32  # The answer's nonce when the listener is right but the group is not open.
 
 _TOKEN_LENGTH = 12
+_ADDRESS_LENGTH = 12
 _HELLO = struct.Struct("<4sHI32s32s?")  # Every wire version keeps this layout.
 _ONLY_ASKS = 2**31  # This bit travels with the rank.
 _HELLO_TIMEOUT = 60.0
@@ -48,7 +51,8 @@ class Hello(NamedTuple):
 async def read_hello(sock: socket.socket) -> Hello | None:
     data = b""
     while len(data) < _HELLO.size:
-        if not (more := await asyncio.get_running_loop().sock_recv(sock, _HELLO.size - len(data))):
+        more = await asyncio.get_running_loop().sock_recv(sock, _HELLO.size - len(data))
+        if not more:
             return None
         data += more
     magic, version, rank, nonce, quoted, is_replaced = _HELLO.unpack(data)
@@ -60,10 +64,12 @@ async def read_hello(sock: socket.socket) -> Hello | None:
 
 def make_nonce(like: str, world_token: str, group_name: str, generation: str) -> str:
     """Return a group's nonce at the listener whose token begins `like`."""
-    return like[:_TOKEN_LENGTH] + f"{digest(world_token, group_name):016x}"[-12:] + generation
+    address = f"{digest(world_token, group_name):016x}"[-_ADDRESS_LENGTH:]
+    return like[:_TOKEN_LENGTH] + address + generation
 
 
 def names(quoted: str, nonce: str) -> bool:
+    """Return whether what a dialler has quoted stands for this nonce."""
     return quoted in (nonce, nonce[: -len(ANY_GENERATION)] + ANY_GENERATION)
 
 
@@ -74,11 +80,13 @@ class _Listeners:
 
 def listener_on(host: str) -> "Listener":
     listeners = shared(_Listeners).by_host
-    return listeners.get(host) or listeners.setdefault(host, Listener(host))
+    if host not in listeners:
+        listeners[host] = Listener(host)
+    return listeners[host]
 
 
 class Listener:
-    """Belongs to the I/O thread. It closes when its last group leaves."""
+    """It closes when its last group leaves."""
 
     def __init__(self, host: str) -> None:
         self.token = os.urandom(_TOKEN_LENGTH // 2).hex()
@@ -90,11 +98,13 @@ class Listener:
         family = addresses.family_of(host)
         self._sockets = [socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)]
         self.port: int = self._sockets[0].getsockname()[1]
-        if name := addresses.local_address(self.hosts[0], self.port):
+        name = addresses.local_address(self.hosts[0], self.port)
+        if name:
             try:
                 local = socket.create_server(name, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
                 self._sockets.append(local)
-            except OSError as error:  # Ranks of this machine then come by TCP, and for good.
+            except OSError as error:
+                # Without it, ranks of this machine come by TCP for good. A shortage may pass.
                 if is_shortage(error):
                     self._sockets[0].close()
                     raise
@@ -135,13 +145,16 @@ class Listener:
             self._pause = asyncio.get_running_loop().call_later(_ACCEPT_PAUSE, self._listen)
             return
         if len(self._ungreeted) >= _MAX_UNGREETED:
-            self._ungreeted.pop(oldest := next(iter(self._ungreeted)))
+            oldest = next(iter(self._ungreeted))
+            del self._ungreeted[oldest]
             oldest.cancel()
-        self._ungreeted[shared(IoThread).spawn(self._answer(addresses.adopt(sock)))] = sock
+        task = shared(IoThread).spawn(self._answer(addresses.adopt(sock)))
+        self._ungreeted[task] = sock
 
     async def _answer(self, sock: socket.socket) -> None:
-        task, is_kept = asyncio.current_task(), False
+        task = asyncio.current_task()
         assert task
+        is_kept = False
         timer = asyncio.get_running_loop().call_later(_HELLO_TIMEOUT, task.cancel)
         try:
             with contextlib.suppress(OSError):
@@ -164,6 +177,9 @@ class Listener:
 
 
 async def cancel(tasks: list["asyncio.Task[None]"]) -> None:
-    # Before Python 3.12, `wait_for` can swallow a cancellation.
-    while tasks := [task for task in tasks if task.cancel()]:
+    """Cancel the tasks and wait until they have ended."""
+    # This cancels again and again, since before Python 3.12 `wait_for` can swallow a cancellation.
+    while not all(task.done() for task in tasks):
+        for task in tasks:
+            task.cancel()
         await asyncio.wait(tasks, timeout=0.1)

@@ -3,6 +3,8 @@
 A key may be left from before a restart, a re-init or a `close`, and nothing in the store tells it
 from that of a rank which came early. So turns count only if their endpoint is in use. Once the
 group has joined, every rank's nonce is known. Until then, the endpoint itself has to be asked.
+
+Who may touch what: all of this is for the I/O thread.
 """
 
 import asyncio
