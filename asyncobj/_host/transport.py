@@ -430,10 +430,8 @@ class HostTransport(Transport):
         self._catch_up()
         if self._is_open:
             self._apply()
-            self._io.spawn(self._close(exits))
-        else:
-            self._io.leave(self)
-            self._closed.set()
+        # Even a transport that could never open may have tasks, which must end before the loop.
+        self._io.spawn(self._close(exits))
         self._is_closing = True
         self.logs.stop_writing()
         self.control.close()

@@ -10,7 +10,8 @@ import time
 import pytest
 import torch.distributed as dist
 
-from asyncobj import AsyncObjError, Channel, DeadlineError
+import asyncobj
+from asyncobj import AsyncObjError, Channel, ClosedError, DeadlineError
 from tests.support.descriptors import no_free_descriptors
 from tests.support.private import (
     addresses,
@@ -18,6 +19,7 @@ from tests.support.private import (
     directory,
     fail_store_jobs,
     own_endpoint,
+    service_task_set,
     socket_to,
 )
 from tests.support.processes import free_port, run_processes
@@ -71,6 +73,22 @@ def test_a_latest_that_is_opened_during_a_shortage(rank, size, root):
     if rank == root:
         weights.publish("weights")
     assert weights.get().wait() == (1, "weights")
+    dist.barrier()
+
+
+@on_ranks(2, fresh=True)
+def test_closing_a_group_that_could_never_connect_ends_its_tasks(rank, size):
+    other = dist.new_group()
+    Channel(other).barrier().wait()
+    with no_free_descriptors():
+        weights = Channel().latest()
+        getting = weights.get()
+        tasks = service_task_set()
+        eventually(lambda: len(tasks) == 2)
+        asyncobj.close(other, timeout=0)
+        asyncobj.close(timeout=0)
+    assert isinstance(getting.exception(20), ClosedError)
+    assert not tasks
     dist.barrier()
 
 

@@ -143,8 +143,12 @@ def mail_bytes():
     return sum(_world_transport().engine.mailbox.buffered.copy().values())
 
 
+def service_task_set():
+    return _world_transport().control._tasks
+
+
 def service_tasks():
-    return len(_world_transport().control._tasks)
+    return len(service_task_set())
 
 
 def unread_items(collector):
