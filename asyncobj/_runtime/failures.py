@@ -13,6 +13,9 @@ from asyncobj._runtime.process import logger
 
 E = TypeVar("E", bound=BaseException)
 
+_MAX_FRAMES = 20
+_MAX_NOTES = 20
+
 
 class EarlierTraceback(Exception):
     """Shows where an exception was first raised, as its `__cause__`."""
@@ -57,7 +60,13 @@ class Failed:
 
 def describe(error: BaseException) -> str:
     """Return a traceback as text, which is also how an error travels to other ranks."""
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__, limit=-20))
+    report = traceback.TracebackException.from_exception(error, limit=-_MAX_FRAMES, compact=True)
+    # From Python 3.14 on, pickle adds a note for each level of an object. Only the end of a long
+    # text travels, and that must have the cause.
+    notes = getattr(report, "__notes__", None)
+    if isinstance(notes, list):
+        report.__notes__ = notes[:_MAX_NOTES]
+    return "".join(report.format())
 
 
 def summary(error: BaseException) -> str:

@@ -175,7 +175,7 @@ def test_an_object_that_will_not_pickle_fails_that_call_on_all(rank, size, backe
         (threading.Lock(), TypeError, "cannot pickle"),
         (Unpicklable(_WillNotPickleEither(1, 2)), _WillNotPickleEither, "will not pickle"),
         (Unpicklable(_FrozenError("frozen")), _FrozenError, "frozen"),
-        (_too_deep(), RecursionError, "recursion"),
+        (_too_deep(), RecursionError, "recursion|Stack overflow"),
         (torch.ones(2**20), ValueError, "max_bytes=2097152"),
     ]
     for bad, kind, text in faults:
