@@ -212,6 +212,17 @@ def test_max_buffered_bounds_the_results_made_ahead(rank, size, ordered, tiny, c
     assert count == (0 if rank else length)
 
 
+@on_ranks(1)
+def test_errors_that_fill_max_buffered_hold_up_no_earlier_item(rank, size):
+    def fn(n):
+        time.sleep(0.02)
+        return n
+
+    items = [*range(5), *[threading.Lock()] * 20]
+    got = results_of("imap", fn, items, Channel(max_buffered=3000), return_exceptions=True)
+    assert got[:5] == items[:5] and [error.index for error in got[5:]] == list(range(5, 25))
+
+
 @pytest.mark.parametrize("nbytes", [1000, 400_000])
 @on_ranks(3)
 def test_max_bytes_bounds_each_result_and_not_their_sum(rank, size, nbytes):

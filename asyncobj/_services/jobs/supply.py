@@ -45,14 +45,17 @@ class Supply:
 
     def has_indices(self) -> bool:
         """Return whether some rank could be granted an index now."""
-        returned = self._ledger.returned
+        ledger, awaited = self._ledger, self._backlog.awaited
         if not self._backlog.is_full:
-            return bool(returned or self._ledger.fresh_count)
+            return bool(ledger.returned or ledger.fresh_count)
+        if awaited is None:
+            return False
         # A program that keeps the order can make no room until it has its next result. So about
         # one batch for each rank is granted from there on all the same, with no allowance.
-        awaited = self._backlog.awaited
-        window = len(self._ledger.held) * (self._terms.batch_size or 1)
-        return awaited is not None and bool(returned) and returned[0] < awaited + window
+        if ledger.returned:
+            return ledger.returned[0] < awaited + len(ledger.held) * (self._terms.batch_size or 1)
+        # The errors of later items that could not be sent may have taken all the room.
+        return ledger.fresh_count > 0 and ledger.first_fresh <= awaited
 
     def has_granted_all(self) -> bool:
         return self.has_all and not self._ledger.fresh_count and not self._ledger.returned
