@@ -67,6 +67,15 @@ def test_a_batch_that_cannot_fit_in_max_buffered_is_smaller(rank, size):
     assert rank or (len(sizes), max(sizes)) == (10, 3)
 
 
+@on_ranks(1)
+def test_a_batch_does_not_wait_for_the_room_that_a_later_error_takes(rank, size):
+    items = [bytes(MIB), threading.Lock(), *[bytes(MIB)] * 9]
+    options = {"batch_size": 8, "return_exceptions": True}
+    channel = Channel(max_buffered=3 * MIB)
+    got = results_of("imap", lambda batch: [*map(len, batch)], items, channel, **options)
+    assert got.pop(1).index == 1 and got == [MIB] * 10
+
+
 @on_ranks(2)
 def test_a_slow_source_makes_no_batch_wait(rank, size):
     requests = queue.SimpleQueue()

@@ -89,15 +89,15 @@ class Scheduler:
     # The root's program calls these.
 
     def add(
-        self, items: Iterable[Encoded | Problem | None], fill_time: float, most: float = math.inf
+        self, items: Iterable[Encoded | Problem | None], fill_time: float, needed: int | None = None
     ) -> None:
         """Add the next items of an imap. None stands for one that has been cancelled.
 
-        A batch that is not full may wait `fill_time` for more, unless `most` items are waiting.
+        The other arguments are those of `Supply.expect_more`.
         """
         if self._last_record:
             return
-        self._supply.fill_time, self._supply.most_fresh = fill_time, most
+        self._supply.expect_more(fill_time, needed)
         for item in items:
             if isinstance(item, Problem):
                 self._fail_item(self._supply.add(None), item)

@@ -18,6 +18,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from asyncobj import _atomic
 from asyncobj._call.promise import Promise
 from asyncobj._protocol.requests import Encoded
 from asyncobj._runtime.io_thread import is_io_thread
@@ -55,7 +56,7 @@ class Source:
         self._waits: deque[Promise] = deque()  # The reader waits for room by these.
         self._fill_time = _FILL_TIME
         self._is_suspended = True  # Whether an async source is waiting for its next item.
-        self._open_when_full = 0  # While the reader waits for room, how many were open then.
+        self._needed: int | None = None  # While the reader waits for room, the first open index.
         self._is_exhausted = False
         self._is_stopped = False
         job.ended.listen(self._wake)
@@ -167,7 +168,7 @@ class Source:
         if self._cancelled_unread and self._cancelled_unread.pop(index, None):
             self.close(index)
             self._job.post(partial(self._job.scheduler.cancel, index))  # The loop may wait for it.
-        self._open_when_full = 0
+        self._needed = None
         self._fresh.append((index, encoded))
         self._post()
 
@@ -197,9 +198,9 @@ class Source:
         """Return a promise that is done once there may be room."""
         room = Promise()
         self._waits.append(room)
-        count = len(self.open)
+        first = _atomic.first(self.open)
         if self._is_full():
-            self._open_when_full = count
+            self._needed = first
             self._post()
         else:  # The loop has made room before it could see the promise.
             room.succeed()
@@ -224,12 +225,11 @@ class Source:
 
     def _pass_on(self) -> None:
         self._is_posted = False
-        scheduler, open_when_full = self._job.scheduler, self._open_when_full
+        scheduler, needed = self._job.scheduler, self._needed
         # An index that is cancelled after this look is in the ledger when `cancel` gets there.
         items = [item if index in self.open else None for index, item in drain(self._fresh)]
-        if open_when_full:
-            # More come as the loop makes room, unless all the open items wait for their batch.
-            scheduler.add(items, math.inf, most=open_when_full)
+        if needed is not None:  # More come as the loop makes room.
+            scheduler.add(items, math.inf, needed)
         else:
             scheduler.add(items, 0 if self._is_suspended else self._fill_time)
 

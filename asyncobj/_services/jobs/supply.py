@@ -24,8 +24,8 @@ class Supply:
     def __init__(self, terms: Terms, ledger: Ledger, backlog: Backlog) -> None:
         self.items: dict[int, Encoded] = {}  # Those that travel, until they are done.
         self.has_all = terms.length is not None
-        self.fill_time = 0.0  # How long a batch that is not full may wait for more items.
-        self.most_fresh = math.inf  # No more items can come while so many are fresh.
+        self._fill_time = 0.0
+        self._needed: int | None = None
         self._filling_since = 0.0
         self._terms = terms
         self._ledger = ledger
@@ -42,6 +42,13 @@ class Supply:
         else:
             self.items[index] = item
         return index
+
+    def expect_more(self, fill_time: float, needed: int | None) -> None:
+        """A batch that is not full may wait `fill_time` for more items.
+
+        None can come until the index `needed` is done, so that one's batch does not wait.
+        """
+        self._fill_time, self._needed = fill_time, needed
 
     def has_indices(self) -> bool:
         """Return whether some rank could be granted an index now."""
@@ -62,9 +69,9 @@ class Supply:
 
     def time_left_to_fill(self) -> float:
         """Return how long the last fresh indices may still wait for more to fill their batch."""
-        if self.has_all or not 0 < self._ledger.fresh_count < self.most_fresh:
+        if self.has_all or not self._ledger.fresh_count or self._ledger.first_fresh == self._needed:
             return 0
-        return max(0, self._filling_since + self.fill_time - tasks.now())
+        return max(0, self._filling_since + self._fill_time - tasks.now())
 
     def grant(self, rank: int, ask: Ask) -> Grant | None:
         """Let a rank hold some indices, if any suit it. `has_indices` must be true."""
