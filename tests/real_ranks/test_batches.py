@@ -85,6 +85,26 @@ def test_a_slow_source_makes_no_batch_wait(rank, size):
         requests.put(index + 1 if index < 5 else None)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@on_ranks(1)
+async def test_nor_does_one_that_pauses_after_a_burst_has_filled_max_buffered(rank, size, is_async):
+    requests, got = asyncio.Queue() if is_async else queue.SimpleQueue(), []
+
+    async def incoming():
+        while (request := await requests.get()) is not None:
+            yield request
+
+    for _ in range(9):
+        requests.put_nowait(bytes(10_000))
+    items = incoming() if is_async else iter(requests.get, None)
+    async for index, _ in Channel(max_buffered=60_000).imap(list, items, batch_size=4):
+        got.append(index)
+        await asyncio.sleep(0.01)
+        if index == 8:
+            requests.put_nowait(None)
+    assert got == list(range(9))
+
+
 @on_ranks(2)
 async def test_an_async_source_gives_what_it_has_at_hand(rank, size):
     requests, sizes = asyncio.Queue(), []

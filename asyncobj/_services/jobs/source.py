@@ -132,6 +132,7 @@ class Source:
                         self._room().wait()
                     if self._is_over():
                         return
+                    self._before_next_read()
         except BaseException as error:
             self.error = error
         finally:
@@ -141,17 +142,28 @@ class Source:
     async def _read_async(self, items: AsyncIterable[object]) -> None:
         try:
             async for item in items:
-                if self._is_suspended:
-                    self._is_suspended = False
-                    asyncio.get_running_loop().call_soon(self._on_suspended)
+                self._on_resumed()
                 self._add(item)
                 while self._is_full():
                     await done_within(self._room())
                 if self._is_over():
                     return
+                self._on_resumed()
+                self._before_next_read()
         except Exception as error:
             self.error = error
         self._finish()
+
+    def _before_next_read(self) -> None:
+        """The read may block, so a batch that has waited for room must not wait for it too."""
+        if self._needed is not None:
+            self._needed = None
+            self._post()
+
+    def _on_resumed(self) -> None:
+        if self._is_suspended:
+            self._is_suspended = False
+            asyncio.get_running_loop().call_soon(self._on_suspended)
 
     def _on_suspended(self) -> None:
         """The loop runs this only once the reader's task waits, so no more items are at hand."""
@@ -168,7 +180,6 @@ class Source:
         if self._cancelled_unread and self._cancelled_unread.pop(index, None):
             self.close(index)
             self._job.post(partial(self._job.scheduler.cancel, index))  # The loop may wait for it.
-        self._needed = None
         self._fresh.append((index, encoded))
         self._post()
 

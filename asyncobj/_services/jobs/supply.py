@@ -48,6 +48,8 @@ class Supply:
 
         None can come until the index `needed` is done, so that one's batch does not wait.
         """
+        if self._needed is not None:  # The time in which no item could be read does not count.
+            self._filling_since = tasks.now()
         self._fill_time, self._needed = fill_time, needed
 
     def has_indices(self) -> bool:
