@@ -214,6 +214,20 @@ def test_an_error_that_ends_the_job_has_its_index_on_every_rank(rank, size, fron
     assert caught.type is ZeroDivisionError or caught.value.type_name == "ZeroDivisionError"
 
 
+@on_ranks(2)
+def test_an_error_whose_text_is_over_max_bytes_is_shortened(rank, size):
+    def fn(n):
+        raise KeyError("start" + "\N{SNAKE}" * MIB + "end")
+
+    job = ("imap", fn if rank else None, range(1), Channel(max_bytes=1000))
+    errors = results_of(*job, return_exceptions=True)
+    with pytest.raises(KeyError if rank else RemoteError) as caught:
+        results_of(*job)
+    for error in () if rank else (errors[0], caught.value):
+        assert (error.index, error.type_name) == (0, "KeyError")
+        assert error.message.startswith("'start") and error.message.endswith("end'")
+
+
 @pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize(("tiny", "chunksize", "bound"), [(5000, None, 16), (0, 256, 8)])
 @on_ranks(3)

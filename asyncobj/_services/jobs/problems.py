@@ -9,6 +9,8 @@ from asyncobj._errors import AsyncObjError, DeadlineError, PeerLostError, Remote
 from asyncobj._runtime.failures import describe
 
 _MAX_NAMED = 8
+# A problem must fit in a record, which may take 1 MiB. JSON needs up to 12 bytes for a character.
+_MAX_MESSAGE, _MAX_TRACEBACK = 10_000, 50_000
 
 
 class Kind(enum.IntEnum):
@@ -50,13 +52,19 @@ def raised(rank: int, error: BaseException, what: str, index: int | None = None)
     """Describe an exception. `what` begins the text, as "Item 3 failed" does."""
     type_name = type(error).__name__
     try:
-        message = str(error)
+        message = _shorten(str(error), _MAX_MESSAGE)
     except Exception:
         message = "<exception str() failed>"
     first_line = message.partition("\n")[0]
     headline = f"{type_name}: {first_line}" if first_line else type_name
-    text = f"{what} on rank {rank} with {headline}\n{describe(error)}"
+    text = f"{what} on rank {rank} with {headline}\n{_shorten(describe(error), _MAX_TRACEBACK)}"
     return Problem(Kind.RAISED, [rank], text, index, type_name, message)
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit} characters left out] {text[-limit // 2 :]}"
 
 
 def annotate(error: BaseException, what: str, index: int) -> None:
