@@ -1,11 +1,13 @@
 """`batch_size`, what an item's error says, and the bounds on memory, for map and imap."""
 
 import asyncio
+import gc
 import itertools
 import pickle
 import queue
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -160,6 +162,30 @@ def test_items_that_a_failed_batch_has_changed_run_again_as_they_were(rank, size
     items = [make(length) for _ in range(6)]
     got = results_of("imap", fn, items, batch_size=3)
     assert got == [int(items[0][0]) + 1] * (0 if rank else 6)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@on_ranks(1)
+async def test_a_failed_batchs_tensors_are_freed_before_its_items_run_again(rank, size, is_async):
+    made = []
+
+    def fn(batch):
+        alive = sum(reference() is not None for reference in made)
+        activations = torch.zeros(len(batch))
+        made.append(weakref.ref(activations))
+        if len(batch) > 1:
+            raise MemoryError
+        return [alive]
+
+    async def async_fn(batch):
+        return fn(batch)
+
+    gc.disable()
+    try:
+        results = Channel().imap(async_fn if is_async else fn, range(4), batch_size=4)
+        assert [alive async for _, alive in results] == [0] * 4
+    finally:
+        gc.enable()
 
 
 @on_ranks(2)

@@ -139,9 +139,14 @@ class Function:
             return self._on_error(call, error)
         if inspect.isawaitable(returned):
             task = await call.run_as_task(returned)  # Only a cancellation of this task raises here.
+            # Raising this here would make a cycle through the task. The tensors in a failed batch's
+            # frames would then stay in memory while its items run again.
+            failure = None if task.cancelled() else task.exception()
+            if isinstance(failure, Exception):
+                return self._on_error(call, failure)
             try:
                 returned = task.result()
-            except _FAILURES as error:
+            except asyncio.CancelledError as error:
                 return self._on_error(call, error)
         return self._on_return(call, returned)
 
