@@ -149,6 +149,14 @@ def test_only_the_items_that_fail_alone_have_failed(rank, size, front, fault):
         )
 
 
+@on_ranks(1)
+def test_a_data_frame_is_no_sequence_of_results(rank, size):
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(TypeError, match="one result for each item, and not a DataFrame"):
+        results_of("map", lambda batch: pandas.DataFrame({"n": batch}), range(4), batch_size=2)
+    assert results_of("map", pandas.Series, range(4), batch_size=2) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("make", [torch.ones, np.ones, bytearray])
 @pytest.mark.parametrize("length", [3, 10**6])
 @on_ranks(2)

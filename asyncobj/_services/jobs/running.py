@@ -26,6 +26,7 @@ NEEDS_ASYNC_FOR = (
 )
 _LOOP_TIME = 0.002  # How long a task may run items before it lets the loop's other tasks run.
 _FAILURES = (Exception, asyncio.CancelledError)  # Anything else, such as Ctrl-C, ends the job.
+_NOT_RESULTS = (str, bytes, Mapping, Set)  # These have a length, but no result for each item.
 _GONE = object()
 
 # The channels whose functions are running in this thread or task.
@@ -240,7 +241,8 @@ class _Copied:
 
 
 def _as_results(returned: Any, count: int) -> list[object]:
-    if not isinstance(returned, Sized) or isinstance(returned, (str, bytes, Mapping, Set)):
+    is_table = hasattr(returned, "columns")  # Iterating a data frame gives its columns.
+    if is_table or not isinstance(returned, Sized) or isinstance(returned, _NOT_RESULTS):
         raise TypeError(
             f"with batch_size, fn must return a sequence with one result for each item, and not "
             f"a {type(returned).__name__}"
