@@ -154,6 +154,25 @@ async def test_a_plain_function_that_hangs_in_a_loop_gets_its_rank_no_more_items
         assert failed == [0]
 
 
+@on_ranks(2)
+async def test_an_async_function_that_hangs_is_cancelled_after_the_job_has_ended_too(rank, size):
+    async def fn(n):
+        post("started")
+        await hang()
+
+    results = Channel().imap(fn if rank else None, [0], item_timeout=None if rank else 2 * LIMIT)
+    taking = asyncio.ensure_future(anext(results, "ended"))
+    del results
+    if rank == 0:
+        await until_async("started")
+        taking.cancel()
+        await asyncio.wait([taking])
+        del taking  # This drops the iterator, which ends the job.
+    else:
+        assert await asyncio.wait_for(taking, 20 * LIMIT) == "ended"
+    await Channel().barrier()
+
+
 @on_ranks(3)
 def test_the_job_ends_once_no_rank_can_take_items(rank, size):
     Channel().barrier().wait()

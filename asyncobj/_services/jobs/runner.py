@@ -66,11 +66,11 @@ class Runner:
         self.has_ended = False
         self.problem: Problem | Exception | None = None  # Why the job has ended, if it has failed.
         self.scheduler_rank = terms.root
+        self.item_timeout = terms.item_timeout  # A grant brings the root's, which may be lower.
 
         self._port = port
         self._terms = terms
         self._on_change = on_change
-        self._item_timeout = terms.item_timeout
         self._has_sent_ask = False
         self._parting: Header | None = None  # The LEAVE or STOP that is to be sent.
         self._granted = 0  # How many batches the last grant had, without those returned.
@@ -181,7 +181,7 @@ class Runner:
                 case [Says.END | Says.MOVE, _]:
                     return header
                 case [Says.GRANT, batches, allowance, item_timeout] if not self._parting:
-                    self._item_timeout = min(self._terms.item_timeout, item_timeout)
+                    self.item_timeout = min(self._terms.item_timeout, item_timeout)
                     self._on_grant(batches, objects, allowance)
                 case [Says.CANCEL, index]:
                     self._on_cancel(index)
@@ -206,7 +206,7 @@ class Runner:
         self.todo.extend(batches)
         self.grants += 1
         self._changed.notify()
-        if self._item_timeout < math.inf:
+        if self.item_timeout < math.inf:
             self._calls_changed.notify()
 
     def _on_cancel(self, index: int) -> None:
@@ -282,7 +282,7 @@ class Runner:
         while True:
             await self._calls_changed.until(lambda: self._expiry or self._has_calls_to_time())
             # A call that begins during this wait is due later than the wait ends.
-            limit, now = self._item_timeout, tasks.now()
+            limit, now = self.item_timeout, tasks.now()
             oldest = min((call.started for call in self.calls.copy()), default=now)
             await self._calls_changed.until(lambda: self._expiry, oldest + limit - now)
             reason, self._expiry = self._expiry, None
@@ -296,7 +296,7 @@ class Runner:
                 await self._time_out(late, f"fn had not returned after item_timeout={limit:g} s")
 
     def _has_calls_to_time(self) -> bool:
-        return self._item_timeout < math.inf and bool(self.held or self.calls)
+        return self.item_timeout < math.inf and bool(self.held or self.calls)
 
     async def _time_out(self, calls: list[Call], reason: str) -> None:
         """Give up on some calls. The program may be stuck, so return the items that wait for it."""

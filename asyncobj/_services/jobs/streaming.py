@@ -92,8 +92,8 @@ class Streaming:
                 if has_ended or self._is_finished:
                     break
                 await done_within(change)
-            if self._tasks and not job.is_root:
-                await asyncio.wait(self._tasks)  # Each finishes the item in hand.
+            if not job.is_root:  # Each finishes the item in hand, which the runner no longer times.
+                await self._wait_for_tasks(job.runner.item_timeout)
         except (asyncio.CancelledError, GeneratorExit):
             if iterator is None:  # The exception's traceback may keep the loop's iterator alive.
                 self.leave()
@@ -156,6 +156,11 @@ class Streaming:
         task = asyncio.create_task(coroutine)
         self._tasks.append(task)
         task.add_done_callback(self._on_task_done)
+
+    async def _wait_for_tasks(self, limit: float) -> None:
+        running = [task for task in self._tasks if not task.done()]
+        if running:
+            await asyncio.wait(running, timeout=limit)
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         if not task.cancelled():
