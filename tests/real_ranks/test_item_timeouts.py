@@ -173,6 +173,18 @@ async def test_an_async_function_that_hangs_is_cancelled_after_the_job_has_ended
     await Channel().barrier()
 
 
+@on_ranks(2)
+async def test_an_async_generator_can_be_closed_after_the_job_has_failed(rank, size):
+    async def incoming():
+        yield 0
+        await hang()
+
+    items = incoming()
+    with pytest.raises((RemoteError, ZeroDivisionError)):
+        [pair async for pair in Channel().imap(lambda n: 1 / n, items)]
+    await items.aclose()
+
+
 @on_ranks(3)
 def test_the_job_ends_once_no_rank_can_take_items(rank, size):
     Channel().barrier().wait()

@@ -34,7 +34,7 @@ from asyncobj._services.waiting import done_within
 # From outside, a thread that is blocked in the source looks like one that waits for the GIL or a
 # core. So a batch that is not full gets this long, which is a few of the interpreter's switches.
 _FILL_TIME = 0.02
-_LEAVE_WAIT = 1.0
+LEAVE_WAIT = 1.0  # How long the end of the loop waits for a read that is under way.
 _EXIT_WAIT = 3.0
 
 
@@ -109,7 +109,7 @@ class Source:
         self._is_stopped = True
         self._wake()
         if not is_io_thread():  # A finalizer may call this on any thread.
-            self._join(_LEAVE_WAIT)
+            self._join(LEAVE_WAIT)
 
     def _join_at_exit(self) -> None:
         """A thread that is inside torch when the interpreter ends aborts the process."""

@@ -16,7 +16,7 @@ from asyncobj._errors import ClosedError
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
-from asyncobj._services.jobs.source import Source
+from asyncobj._services.jobs.source import LEAVE_WAIT, Source
 from asyncobj._services.records import Arrived, size_of
 from asyncobj._services.waiting import done_within
 
@@ -94,6 +94,9 @@ class Streaming:
                 await done_within(change)
             if not job.is_root:  # Each finishes the item in hand, which the runner no longer times.
                 await self._wait_for_tasks(job.runner.item_timeout)
+            for task in self._tasks:
+                call_on(task.get_loop(), task.cancel)
+            await self._wait_for_tasks(LEAVE_WAIT)  # The program can then close its generator.
         except (asyncio.CancelledError, GeneratorExit):
             if iterator is None:  # The exception's traceback may keep the loop's iterator alive.
                 self.leave()
@@ -167,7 +170,7 @@ class Streaming:
             error = task.exception()
             if error is not None:
                 self._job.stop(error)
-        elif not self._is_finished:
+        elif not self._is_finished and not self._job.ended.outcome:
             self._job.stop(RuntimeError("a task of imap's was cancelled, or items was"))
 
     def _take_result(self) -> tuple[int, Any] | None:
