@@ -185,6 +185,26 @@ async def test_an_async_generator_can_be_closed_after_the_job_has_failed(rank, s
     await items.aclose()
 
 
+@on_ranks(1)
+async def test_the_rest_of_a_failed_batch_runs_once_after_one_item_has_timed_out(rank, size):
+    ran = []
+
+    async def fn(batch):
+        if len(batch) > 1 and 0 in batch:
+            raise ValueError
+        ran.extend(batch)
+        try:
+            await (hang() if batch == [0] else asyncio.sleep(0.2))
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.05)  # The rest of the batch is granted anew in this time.
+        return batch
+
+    options = {"batch_size": 3, "concurrency": 2, "item_timeout": LIMIT, "return_exceptions": True}
+    got = [result async for _, result in Channel().imap(fn, range(3), **options)]
+    assert type(got[0]) is DeadlineError and got[1:] == [1, 2]
+    assert sorted(ran) == [0, 1, 2]
+
+
 @on_ranks(3)
 def test_the_job_ends_once_no_rank_can_take_items(rank, size):
     Channel().barrier().wait()

@@ -5,7 +5,7 @@ Ranks go at their own pace, fail, hang, freeze, leave, exit and die, and the roo
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, deque
 from functools import partial
 
 import pytest
@@ -51,8 +51,8 @@ class FreezingLoop(Loop):
 
 
 class FunctionCall:
-    def __init__(self, indices, batch):
-        self.indices, self.batch, self.started = indices, batch, tasks.now()
+    def __init__(self, indices, waiting):
+        self.indices, self.waiting, self.started = indices, waiting, tasks.now()
         self.stopped = asyncio.Event()
 
     def stop(self):
@@ -123,9 +123,10 @@ class Program:
                 await self.pause()
             elif self.job.terms.is_share:
                 await self._take_index(runner.todo.popleft())
-            elif not await self._call(batch := runner.todo.popleft(), batch):
-                for index in batch:
-                    await self._call([index], batch)
+            elif not await self._call(batch := runner.todo.popleft(), deque()):
+                waiting = deque(batch)
+                for index in drain(waiting):
+                    await self._call([index], waiting)
                     runner.report()
 
     async def _take_index(self, batch):
@@ -140,7 +141,7 @@ class Program:
             self.random.choice([0, 0, self.job.longest_pause if is_interrupted else 0.1])
         )
 
-    async def _call(self, indices, batch):
+    async def _call(self, indices, waiting):
         job, runner = self.job, self.runner
         indices = [index for index in indices if index in runner.held]
         if not indices or self.has_parted:
@@ -148,7 +149,7 @@ class Program:
         assert len(indices) <= (job.terms.batch_size or 1) and indices == sorted(indices)
         for index in indices if job.terms.length is None else ():
             assert runner.held[index].rstrip() == b"item %d" % index
-        runner.calls.add(call := FunctionCall(indices, batch))
+        runner.calls.add(call := FunctionCall(indices, waiting))
         job.count_call(self, indices)
         seconds = job.hang_time if job.hanging & {*indices} else self.random.choice([0, 0, 0, 0.1])
         if job.is_async:

@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable
 from types import FrameType
 from typing import Any
@@ -23,11 +24,11 @@ _MAX_FRAMES = 20
 
 
 class Call:
-    __slots__ = ("_task", "_thread", "batch", "indices", "is_stopped", "started")
+    __slots__ = ("_task", "_thread", "indices", "is_stopped", "started", "waiting")
 
-    def __init__(self, indices: Batch, batch: Batch) -> None:
+    def __init__(self, indices: Batch, waiting: deque[int]) -> None:
         self.indices = indices
-        self.batch = batch
+        self.waiting = waiting
         self.started = time.monotonic()
         self.is_stopped = False
         self._thread = threading.get_ident()

@@ -39,7 +39,9 @@ class Call(Protocol):
     """A call of the user's function that is under way."""
 
     indices: Batch
-    batch: Batch  # This has more if the items of a batch that has failed are being run singly.
+    # The rest of a failed batch, whose items are being run singly. The program runs an index that
+    # it takes from here, and the runner returns one that it takes, so none runs twice.
+    waiting: deque[int]
     started: float
 
     def stop(self) -> None:
@@ -303,9 +305,7 @@ class Runner:
         self.calls.difference_update(calls)
         self._send_report(self._take_todo())
         for call in calls:
-            waiting = [i for i in call.batch if i in self.held and i not in call.indices]
-            if waiting:
-                self._send_report(waiting)
+            self._send_report(list(drain(call.waiting)))
         calls.sort(key=lambda call: call.indices)  # A simulation must not depend on a set's order.
         await tasks.run_all(*[self._report_timeout(call, reason) for call in calls])
 

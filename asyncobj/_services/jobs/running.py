@@ -7,6 +7,7 @@ import asyncio
 import contextvars
 import inspect
 import time
+from collections import deque
 from collections.abc import Callable, Container, Mapping, Sequence, Set, Sized
 from typing import Any
 
@@ -17,6 +18,7 @@ from asyncobj._services.jobs import problems
 from asyncobj._services.jobs.calls import Call
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import Batch
+from asyncobj._services.jobs.runner import drain
 from asyncobj._services.records import size_of
 from asyncobj._services.waiting import done_within
 
@@ -77,9 +79,10 @@ class Function:
         outer = _running.get()
         try:
             _running.set((*outer, self._place))
-            if not self._call(batch, batch):
-                for index in batch:
-                    self._call([index], batch)
+            if not self._call(Call(batch, deque())):
+                waiting = deque(batch)
+                for index in drain(waiting):
+                    self._call(Call([index], waiting))
                     self._job.post(self._runner.report)
             _running.set(outer)
         except BaseException:  # Unlike `finally`, this also covers Ctrl-C at the line above.
@@ -99,9 +102,10 @@ class Function:
             if batch is None:
                 await done_within(change)
                 continue
-            if not await self._call_async(batch, batch):
-                for index in batch:
-                    await self._call_async([index], batch)
+            if not await self._call_async(Call(batch, deque())):
+                waiting = deque(batch)
+                for index in drain(waiting):
+                    await self._call_async(Call([index], waiting))
                     job.post(self._runner.report)
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
@@ -120,9 +124,8 @@ class Function:
         self._job.ask(grants_seen)
         return None
 
-    def _call(self, indices: Batch, batch: Batch) -> bool:
+    def _call(self, call: Call) -> bool:
         """Call the function once. Return False if the items are to be run again singly."""
-        call = Call(indices, batch)
         try:
             returned = self._begin(call)
         except _FAILURES as error:
@@ -132,8 +135,7 @@ class Function:
             raise TypeError(NEEDS_ASYNC_FOR)
         return self._on_return(call, returned)
 
-    async def _call_async(self, indices: Batch, batch: Batch) -> bool:
-        call = Call(indices, batch)
+    async def _call_async(self, call: Call) -> bool:
         try:
             returned = self._begin(call)
         except _FAILURES as error:
