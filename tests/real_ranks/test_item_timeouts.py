@@ -243,6 +243,23 @@ def test_a_job_outlives_a_frozen_rank(rank, size, front, option):
     assert_in_step()
 
 
+@on_ranks(3, fresh=True)
+def test_a_frozen_rank_fails_none_of_several_items_untried(rank, size):
+    def fn(n):
+        if rank == 2 and not is_posted("frozen"):
+            freeze()
+        until("frozen")
+        return n
+
+    Channel().barrier().wait()
+    options = {"chunksize": 10, "item_timeout": 2 * LIMIT, "return_exceptions": True}
+    got = results_of("imap", fn, range(50), **options)
+    if rank == 0:
+        thaw()
+        assert got == list(range(50))
+    assert_in_step()
+
+
 @pytest.mark.parametrize("option", ["item_timeout", "timeout"])
 @on_ranks(3, fresh=True)
 def test_a_busy_server_notices_a_frozen_rank_and_uses_it_again_later(rank, size, option):

@@ -224,13 +224,16 @@ class Scheduler:
         self._asks.pop(rank, None)  # Its program asks anew as soon as it is free.
         self._progressed_at = tasks.now()
         held = self.ledger.held_among(rank, indices)
-        # Any one item of a batch may be at fault, so only those that time out alone have failed.
-        is_final = len(indices) == 1 or not self._terms.return_exceptions
+        is_final = self._is_final(indices)
         for index in self.ledger.count_failure(rank, held, Isolation.OWN_CALL, is_final):
             what = f"Item {index} timed out on rank {rank}{self._tries()}"
             if len(indices) > 1:
                 what += f", in a batch of {name_items(indices)}"
             self._fail_item(index, Problem(Kind.LATE, [rank], f"{what}: {text}", index))
+
+    def _is_final(self, late: list[int]) -> bool:
+        """Any one of several late items may be at fault, so none gets an error as its result."""
+        return len(late) == 1 or not self._terms.return_exceptions
 
     def _on_leave(self, rank: int) -> None:
         self.ledger.take_back(rank, list(self.ledger.held.get(rank, ())))
@@ -345,7 +348,8 @@ class Scheduler:
         if self._last_record or rank not in self._silent:
             return
         held = sorted(self.ledger.held.get(rank, ()))
-        for index in self.ledger.count_failure(rank, held, Isolation.OWN_RANK):
+        is_final = self._is_final(held)
+        for index in self.ledger.count_failure(rank, held, Isolation.OWN_RANK, is_final):
             text = f"Item {index} timed out on rank {rank}{self._tries()}: {reason}.{where}"
             self._fail_item(index, Problem(Kind.LATE, [rank], text, index))
         self._progressed_at = tasks.now()
