@@ -274,7 +274,8 @@ def test_a_busy_server_notices_a_frozen_rank_and_uses_it_again_later(rank, size,
     requests, numbers, has_thawed = queue.SimpleQueue(), itertools.count(), False
     for _ in range(4):
         requests.put(next(numbers))
-    options = {"ordered": False, "max_retries": 1, option: None if rank else 1}
+    options = {"ordered": False, "max_retries": 1, "return_exceptions": True}
+    options[option] = None if rank else 1
     for index, server in Channel().imap(fn if rank else None, iter(requests.get, None), **options):
         requests.put(next(numbers))
         if not has_thawed and is_posted("frozen") and index == int(until("its request")):
