@@ -133,7 +133,7 @@ class Ledger:
                 self.first_fresh += 1
             return None
         place = bisect.bisect_left(self.returned, index)
-        if self.returned[place : place + 1] == [index]:
+        if place < len(self.returned) and self.returned[place] == index:
             del self.returned[place]
         for rank in self.held:
             if self.finish(rank, index):

@@ -13,9 +13,8 @@ from asyncobj._compat import devices
 class Modes(NamedTuple):
     is_inference: bool
     is_grad_enabled: bool
-    autocasts: list[
-        tuple[str, torch.dtype, bool]
-    ]  # A device type, its dtype, and whether it is on.
+    # Each is a device type, its dtype, and whether it is on.
+    autocasts: list[tuple[str, torch.dtype, bool]]
     caches_casts: bool
 
     @classmethod

@@ -232,7 +232,7 @@ class Runner:
                 self._send_report(self._take_slow_batches(len(self.todo) == left_before))
         self._send_report(self._take_todo())
         self._say(self._parting)
-        await asyncio.Event().wait()  # The scheduler's last record ends this.
+        await tasks.forever()  # The scheduler's last record ends this.
 
     def _send_report(self, returned: list[int]) -> None:
         self._is_report_due = False

@@ -88,6 +88,7 @@ class Source:
     def cancel(self, index: int) -> bool:
         """Return whether the index was open, or may yet be read."""
         if index >= self.count:
+            # The count is read again, since it is final only once the source is exhausted.
             if self._is_exhausted and index >= self.count:
                 return False
             mark = object()
