@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -280,6 +281,22 @@ async def test_an_async_function_has_several_items_under_way(rank, size):
 
     pairs = [pair async for pair in Channel().imap(fn, items(), concurrency=4)]
     assert pairs == [(n, -n) for n in range(0 if rank else 200)]
+
+
+@on_ranks(1)
+async def test_a_request_does_not_wake_every_idle_task(rank, size):
+    requests, concurrency = asyncio.Queue(), 1000
+
+    async def incoming():
+        for _ in range(20):
+            yield await requests.get()
+
+    loop = asyncio.get_running_loop()
+    requests.put_nowait(0)
+    with mock.patch.object(loop, "create_future", wraps=loop.create_future) as create_future:
+        async for index, _ in Channel().imap(abs, incoming(), concurrency=concurrency):
+            requests.put_nowait(index)
+    assert create_future.call_count < 5 * concurrency  # A task makes one each time that it waits.
 
 
 @on_ranks(2)

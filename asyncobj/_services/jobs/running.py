@@ -68,6 +68,7 @@ class Function:
         self._fn = fn
         self._items = items
         self._wanted = wanted
+        self._first_idle = asyncio.Lock()
         self._takes_lists = job.terms.batch_size is not None
         self._place = job.opening.session, job.opening.request.context.name
 
@@ -94,14 +95,10 @@ class Function:
         """Run batches until the job ends. Several tasks may do so at once."""
         job, pause_at = self._job, 0.0
         _running.set((*_running.get(), self._place))
-        while True:
-            change = job.changes.next
-            if job.ended.outcome:
-                return
-            batch = self._take()
+        while not job.ended.outcome:
+            batch = self._take() or await self._wait_for_batch()
             if batch is None:
-                await done_within(change)
-                continue
+                return
             if not await self._call_async(Call(batch, deque())):
                 waiting = deque(batch)
                 for index in drain(waiting):
@@ -110,6 +107,18 @@ class Function:
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _LOOP_TIME
+
+    async def _wait_for_batch(self) -> Batch | None:
+        """Return None once the job has ended."""
+        async with self._first_idle:  # Otherwise every change would wake all the idle tasks.
+            while True:
+                change = self._job.changes.next
+                if self._job.ended.outcome:
+                    return None
+                batch = self._take()
+                if batch:
+                    return batch
+                await done_within(change)
 
     def _take(self) -> Batch | None:
         runner = self._runner
