@@ -194,7 +194,7 @@ async def test_the_rest_of_a_failed_batch_runs_once_after_one_item_has_timed_out
             raise ValueError
         ran.extend(batch)
         try:
-            await (hang() if batch == [0] else asyncio.sleep(0.2))
+            await (hang() if batch == [0] else asyncio.sleep(0.1))
         except asyncio.CancelledError:
             await asyncio.sleep(0.05)  # The rest of the batch is granted anew in this time.
         return batch
