@@ -213,7 +213,7 @@ class Mailbox:
         for _ in range(len(matcher.returned)):
             place = matcher.returned.popleft()
             if self._is_discarded(place):
-                self._drop(place.successor[None])
+                self._drop(place.successor.value())
             self._recount(place)
             self._recount(place.successor.value())
             self._changed[place.message.address, place.message.src] = None

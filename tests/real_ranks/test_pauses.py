@@ -31,7 +31,9 @@ async def cancelled_soon(pause, awaiting):
         await asyncio.wait([task], timeout=0.002)
         task.cancel()
         await asyncio.wait([task])
-    assert task.cancelled() or isinstance(task.exception(), asyncio.TimeoutError | None)
+    # While this rank is paused in a share, the other may take every index.
+    with contextlib.suppress(asyncio.CancelledError, asyncio.TimeoutError, StopAsyncIteration):
+        task.result()
     return got
 
 

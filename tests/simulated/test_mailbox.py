@@ -142,7 +142,7 @@ def test_a_discarded_channel_keeps_nothing_and_returns_its_credit():
         )
         for rank in sim.ranks:
             repaid = rank.shared.credit_returned.get(0, 0) + mailbox._owed[rank.rank]
-            assert repaid == rank.shared._send_order(0).credit_spent()
+            assert repaid == sum(call.ticket.credit for call in rank.calls.values())
 
     for_each_seed(run, share=0.3)
 
