@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import gc
+import sys
 import threading
 
 import pytest
@@ -114,8 +115,11 @@ async def test_asyncio_wait_takes_futures_as_they_are(rank, size):
         until("waiting")
         return await channel.all_gather(rank), await channel.send("hello", 0)
     futures = [channel.all_gather(rank), channel.recv(1)]
-    assert await asyncio.wait(futures, timeout=0.01) == (set(), set(futures))
+    done, pending = await asyncio.wait(futures, timeout=0.01)
+    assert (len(done), len(pending)) == (0, 2)
     assert not futures[0].cancel()
     asyncio.get_running_loop().call_soon(post, "waiting")
     done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_EXCEPTION)
-    assert done == set(futures) and [future.result() for future in futures] == [[0, 1], "hello"]
+    assert sorted((future.result() for future in done), key=len) == [[0, 1], "hello"]
+    # Python 3.10 puts a task around each awaitable that is not one of asyncio's futures.
+    assert done == pending == set(futures) or sys.version_info < (3, 11)
