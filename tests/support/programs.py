@@ -98,6 +98,7 @@ def killed_root():
 def destroy_and_init_again():
     channel = Channel()
     for life in range(3):
+        dist.barrier()  # Torch fails if a rank destroys a group that another is still making.
         future = channel.all_gather(torch.full((200_000,), life))
         if life == 1:
             channel.recv(1 - RANK)
