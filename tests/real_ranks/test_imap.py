@@ -419,7 +419,7 @@ def test_a_slow_progress_is_no_deadline(rank, size):
     assert Channel().map(abs, range(30), None, progress=progress, timeout=1).wait() == [*range(30)]
 
 
-@on_ranks(3)
+@on_ranks(3, fresh=True)
 def test_a_finished_job_leaves_nothing_behind(rank, size):
     def run_jobs():
         for front in ("map", "imap"):
