@@ -1,5 +1,6 @@
 """A broadcast that has an `into`."""
 
+import dataclasses
 from typing import Any
 
 from asyncobj._api import actions, checks
@@ -37,7 +38,7 @@ def broadcast_into(
             write.join(session.write_orders, name)
         builder = results.ONE
         if destination is not None:
-            builder = builder._replace(into=results.Into(destination, write))
+            builder = dataclasses.replace(builder, into=results.Into(destination, write))
         action = Collective(BROADCAST, root, borrows=destination is not None)
         objects = actions.objects_of(session, BROADCAST, obj, root)
         future: Future[Any] = turn.start(action, objects, builder, timeout)

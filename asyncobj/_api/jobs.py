@@ -1,5 +1,6 @@
 """Checks the arguments of `share`, `map` and `imap`, and opens their job."""
 
+import dataclasses
 import inspect
 import math
 import sys
@@ -127,7 +128,7 @@ class _JobTurn(OpeningTurn):
         if self._operation is operations.IMAP:
             opening = self.commit(action, {EVERYONE: has_function}, results.LIST, timeout)
         else:
-            action = action._replace(checksum=checksum_of(items))
+            action = dataclasses.replace(action, checksum=checksum_of(items))
             opening = self.commit(action, {}, results.NOTHING, timeout)
         self._job = Job(opening, self._terms)
         return self._job

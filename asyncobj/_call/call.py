@@ -13,6 +13,7 @@ transport's thread may both `deliver`, at once or in turn. They have the same co
 first outcome to be decided stands. The user's code runs inside an `Unpickling`, and so only once.
 """
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -278,16 +279,16 @@ class Call(Promise):
             unpickling.listen(partial(self._build, unpickling))
 
     def _build(self, unpickling: Unpickling) -> None:
-        assert unpickling.outcome
-        objects, failed, readiness, _ = unpickling.outcome
+        loaded = unpickling.outcome
+        assert loaded
         decided = self.decided()
         if decided:
             self._end(decided)
-        elif failed:
-            self._end(Outcome(failed=Failed(failed.take())))
+        elif loaded.failed:
+            self._end(Outcome(failed=Failed(loaded.failed.take())))
         else:
-            built = self._builder.build(self.request, cast(Objects, objects))
-            self._end(built._replace(readiness=readiness))
+            built = self._builder.build(self.request, cast(Objects, loaded.value))
+            self._end(dataclasses.replace(built, readiness=loaded.readiness))
 
     def _end(self, outcome: Outcome) -> None:
         self._decision.decide(outcome)

@@ -336,9 +336,9 @@ class Future(torch.futures.Future[T]):
             raise RuntimeError("a future can be completed only once")
 
     def _publish(self, outcome: Outcome) -> None:
-        value, failed, readiness, _ = outcome
+        value, readiness = outcome.value, outcome.readiness
         on_read = None
-        if failed or readiness or self._promise.is_cancellable:
+        if outcome.failed or readiness or self._promise.is_cancellable:
             on_read = partial(_read_for_torch, self._promise)
         # Torch's side may be completed only once, so all threads that come here share the steps.
         steps = self._completion.decide(torch_private.completion_steps(self, value, on_read))

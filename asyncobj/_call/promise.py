@@ -14,7 +14,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from asyncobj import _atomic
 from asyncobj._compat.devices import Readiness
@@ -31,7 +32,10 @@ class WithdrawnError(ClosedError, asyncio.CancelledError):
     """A cancellation has ended the call. asyncio expects a cancelled future to raise its kind."""
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Outcome:
+    """How a promise has ended. Nothing changes it."""
+
     value: object = None
     failed: Failed | None = None
     readiness: Readiness | None = None  # What a reader's accelerator stream must wait for.

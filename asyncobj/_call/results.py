@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, MutableSequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asyncobj import _atomic
@@ -21,7 +22,8 @@ class Into(NamedTuple):
     write: Write
 
 
-class Builder(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Builder:
     """`build` may run on any thread and more than once. `combine` runs once, with unpickling.
 
     A built-in `combine` has no side effect on built-in data, so for that it runs as `build` does.
@@ -42,7 +44,7 @@ def constant(value: object) -> Builder:
 NOTHING = constant(None)
 LIST = Builder(lambda _, objects: Outcome(list(objects.values()) or None))
 ONE = Builder(lambda _, objects: Outcome(next(iter(objects.values()), None)))
-ENCODED = ONE._replace(decodes=False)
+ENCODED = Builder(ONE.build, decodes=False)
 ONE_WITH_SOURCE = Builder(lambda _, objects: Outcome(next(iter(objects.items()))))
 
 

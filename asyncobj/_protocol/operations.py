@@ -1,7 +1,7 @@
 """The table of collectives: who sends to whom. Both transports read it, and nothing else."""
 
 import enum
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
 class Senders(enum.Enum):
@@ -16,7 +16,8 @@ class Receivers(enum.Enum):
     ONE_EACH = enum.auto()  # A sender has a different object for each rank.
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Operation:
     name: str
     senders: Senders
     receivers: Receivers

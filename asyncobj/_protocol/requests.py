@@ -43,7 +43,12 @@ class Context:
     borrows: bool = False  # As for a collective, for every message.
 
 
-class Collective(NamedTuple):
+# Nothing changes an action. Every call makes one and reads it many times, which is quicker with
+# slots than with a named tuple or a frozen class.
+
+
+@dataclass(slots=True)
+class Collective:
     operation: Operation
     root: int = 0
     keeps_own: bool = True  # Whether this rank wants a copy of what it sends to everyone.
@@ -54,12 +59,14 @@ class Collective(NamedTuple):
     borrows: bool = False  # Whether it reads a local sender's payload where that is, with no copy.
 
 
-class Send(NamedTuple):
+@dataclass(slots=True)
+class Send:
     peer: int
     tag: int = 0
 
 
-class Receive(NamedTuple):
+@dataclass(slots=True)
+class Receive:
     """Takes a message from `src`, or from any rank if that is None.
 
     With nothing to deliver, a receive from any rank fails once one of `needs` is lost. If it needs

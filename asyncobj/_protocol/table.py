@@ -13,7 +13,7 @@ away.
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from asyncobj._protocol.agreement import signatures_agree
 from asyncobj._protocol.frames import Kind, Part, Sizes, decode_text
@@ -27,7 +27,8 @@ _INLINE = int(Kind.INLINE)  # Looking up an enum's member is slow.
 Row = dict[int, Sizes]  # By sender.
 
 
-class Verdict(NamedTuple):
+@dataclass(slots=True)
+class Verdict:
     """What a whole row means for this rank."""
 
     contents: dict[int, Content]  # By source: the small objects, or else only the failures.

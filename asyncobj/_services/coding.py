@@ -43,7 +43,7 @@ class Coder:
         assert outcome
         if outcome.failed:
             return outcome
-        return outcome._replace(value=cast(Objects, outcome.value)[0])
+        return dataclasses.replace(outcome, value=cast(Objects, outcome.value)[0])
 
     def _call(self, caller: devices.Caller) -> Call:
         """Return a call that is never submitted. It gives the codec its options and site."""

@@ -5,6 +5,7 @@ tasks on the I/O thread, and a worker unpickles.
 """
 
 import asyncio
+import dataclasses
 import enum
 import itertools
 import operator
@@ -217,7 +218,7 @@ class _Get(Promise):
     def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)
         if not outcome.failed:
-            outcome = outcome._replace(value=(version, outcome.value))
+            outcome = dataclasses.replace(outcome, value=(version, outcome.value))
         self.settle(outcome)
 
 
