@@ -14,6 +14,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 IS_LINUX = sys.platform == "linux"
@@ -45,6 +46,9 @@ _EPOLL_CTL_ADD, _EPOLLIN, _EPOLLET = 1, 1, 1 << 31
 _EPOLL_EVENT_BYTES = 16  # This is the most on any processor. An event begins with its flags.
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
+
+# This lets another process run, in a short wait. Windows yields by a sleep of no length.
+yield_processor: Callable[[], None] = getattr(os, "sched_yield", partial(time.sleep, 0))
 
 
 def after_fork(callback: Callable[[], None]) -> None:
@@ -98,11 +102,6 @@ def receive_local(sock: socket.socket, into: memoryview) -> tuple[int, list[int 
     if rights and rights[0][2]:
         return count, [int.from_bytes(rights[0][2], sys.byteorder)]
     return count, [None] if flags & int(socket.MSG_CTRUNC) else []
-
-
-def yield_processor() -> None:
-    """Let another process run, in a short wait. Windows yields by a sleep of no length."""
-    os.sched_yield() if hasattr(os, "sched_yield") else time.sleep(0)
 
 
 def create_memory_file() -> int:

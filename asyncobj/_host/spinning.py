@@ -14,6 +14,7 @@ from asyncobj._host.polling import Polling
 
 SPIN_PER_RANK = 0.001  # Ranks that share a core each need their turn on it.
 _LONG_SPIN = 0.0005  # A spin is long if it uses this much of a core on looks that find nothing.
+_UNTIMED_LOOKS = 4  # Most spins end within so many, and are spared two system calls for a clock.
 # How many waits do not spin, by the number of long spins less the short ones since.
 _SKIPS = (0, 0, 0, 4, 16, 64)
 
@@ -39,10 +40,14 @@ class Spinning:
             self._polling.stop_and_wake()  # The waiter is about to sleep.
 
     def _spin(self, call: Call, give_up_at: float) -> Iterator[None]:
-        began, now = time.thread_time(), time.monotonic()
+        now = time.monotonic()
         deadline = call.request.started + call.request.timeout
         give_up_at = min(now + self._spin_time, give_up_at, deadline)
+        looks, began = 0, None
         while now < give_up_at and not call.outcome:
+            if looks == _UNTIMED_LOOKS:
+                began = time.thread_time()
+            looks += 1
             self._polling.last_look = now
             system.yield_processor()
             yield
@@ -50,7 +55,7 @@ class Spinning:
             if not self._callers.look(call):
                 break
         last_look = time.monotonic() - now
-        if time.thread_time() - began - last_look > _LONG_SPIN:
+        if began is not None and time.thread_time() - began - last_look > _LONG_SPIN:
             self._long_spins = min(self._long_spins + 1, len(_SKIPS) - 1)
             self._skips_left = _SKIPS[self._long_spins]
         else:

@@ -93,7 +93,7 @@ def shared_file_count():
 
 def count_spins():
     """Every spin counts as long, though on a busy machine it may get little of a core."""
-    spinning._LONG_SPIN = -1
+    spinning._LONG_SPIN, spinning._UNTIMED_LOOKS = -1, 0
     spins, spin = [], spinning.Spinning._spin
     spinning.Spinning._spin = lambda *args: spins.append(None) or spin(*args)
     return spins
