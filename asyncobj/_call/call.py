@@ -13,7 +13,6 @@ transport's thread may both `deliver`, at once or in turn. They have the same co
 first outcome to be decided stands. The user's code runs inside an `Unpickling`, and so only once.
 """
 
-import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -112,15 +111,15 @@ class Call(Promise):
         self.commit(contribution)
 
     def encode(self, objects: Mapping[int, object]) -> Mapping[int, Encoded]:
-        if not objects:
-            return {}
-        options, captures = self.options, {}
+        options = self.options
+        encoded = {}
         for dst, obj in objects.items():
-            capture = captures[dst] = Capture(options.context.max_bytes)
+            capture = Capture(options.context.max_bytes)
             capture.dump(obj, options.pickle_module, options.weights_only)
+            encoded[dst] = self.session.transport.pack(self, capture)
             if self.trace:
                 self.trace.bytes_out += capture.nbytes
-        return self.session.transport.pack(self, captures)
+        return encoded
 
     def commit(self, contribution: Contribution) -> None:
         self.is_forfeit = type(contribution) is Failure
@@ -288,7 +287,7 @@ class Call(Promise):
             self._end(Outcome(failed=Failed(loaded.failed.take())))
         else:
             built = self._builder.build(self.request, cast(Objects, loaded.value))
-            self._end(dataclasses.replace(built, readiness=loaded.readiness))
+            self._end(Outcome(built.value, built.failed, loaded.readiness, built.fill))
 
     def _end(self, outcome: Outcome) -> None:
         self._decision.decide(outcome)

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -34,8 +34,8 @@ class Transport(abc.ABC):
         self.pending: dict[Request, Call] = {}
 
     @abc.abstractmethod
-    def pack(self, call: "Call", captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
-        """Put objects into the form that this transport carries."""
+    def pack(self, call: "Call", capture: Capture) -> Encoded:
+        """Put an object into the form that this transport carries."""
 
     @abc.abstractmethod
     def submit(self, call: "Call", contribution: Contribution) -> None:

@@ -9,7 +9,7 @@ A call that Ctrl-C has interrupted is submitted again, so each `submit` first ch
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -88,13 +88,10 @@ class _GroupTransport(Transport):
         self._backlog = shared(_Backlogs).by_group.setdefault(group, _Backlog())
         self._mismatch: Mismatch | None = None
 
-    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
-        packed = {}
+    def pack(self, call: Call, capture: Capture) -> Encoded:
         with torch_private.real_tensors():
-            for dst, capture in captures.items():
-                buffer = flat.pack(capture, self._device_for(call, capture), self._has_accelerator)
-                packed[dst] = Packed(capture.nbytes, buffer)
-        return packed
+            buffer = flat.pack(capture, self._device_for(call, capture), self._has_accelerator)
+        return Packed(capture.nbytes, buffer)
 
     def withdraw(self, call: Call) -> None:
         assert isinstance(call, ReceiveCall)

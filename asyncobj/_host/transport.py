@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 
 import torch.distributed as dist
@@ -42,7 +42,7 @@ from asyncobj._protocol.requests import (
     Encoded,
     Failure,
     Request,
-    inline_limit,
+    inline_limits,
 )
 from asyncobj._protocol.shared import SharedState
 from asyncobj._protocol.tickets import Ticket
@@ -67,6 +67,7 @@ class HostTransport(Transport):
         self.control = HostControl(self, self._connector)
         self._closed = threading.Event()
         self._close_by = 0.0
+        self._inline_limits = inline_limits(self.size)
         self._shared = SharedState(self.rank, self.size)
         self._polling = Polling(self._io, self._do_work)
         self.logs = Logs(self._shared, self._polling)
@@ -87,22 +88,17 @@ class HostTransport(Transport):
         self._timer: asyncio.TimerHandle | None = None
         self._reading_turns: asyncio.Task[None] | None = None
 
-    def pack(self, call: Call, captures: Mapping[int, Capture]) -> Mapping[int, Encoded]:
-        copy = call.options.copy
-        limit = inline_limit(call.request.action, self.size)
-        contribution: dict[int, Encoded] = {}
-        for dst, capture in captures.items():
-            if capture.uses_accelerator:
-                with torch_private.real_tensors():
-                    staged, copied = payload.from_accelerator(capture, copy)
-                contribution[dst] = staged
-                completion.when(copied.has_run, partial(self._on_staged, call, staged))
-            elif capture.nbytes <= limit:
-                contribution[dst] = inline.join(capture)
-            else:
-                made = payload.from_host(capture, copy or _is_worth_copying(call, capture))
-                contribution[dst], made.made_for = made, call.request
-        return contribution
+    def pack(self, call: Call, capture: Capture) -> Encoded:
+        if capture.uses_accelerator:
+            with torch_private.real_tensors():
+                staged, copied = payload.from_accelerator(capture, call.options.copy)
+            completion.when(copied.has_run, partial(self._on_staged, call, staged))
+            return staged
+        if capture.nbytes <= self._inline_limits[type(call.request.action)]:
+            return inline.join(capture)
+        made = payload.from_host(capture, call.options.copy or _is_worth_copying(call, capture))
+        made.made_for = call.request
+        return made
 
     def submit(self, call: Call, contribution: Contribution) -> None:
         self._io.users.add(self)

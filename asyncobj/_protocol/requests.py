@@ -134,12 +134,10 @@ Content = Encoded | Failure | Refusal | Exception
 Received = Mapping[int, Content] | Exception  # What came by source, or an error.
 
 
-def inline_limit(action: Action, size: int) -> int:
-    """Return the most bytes that an object may have and still travel inside a frame."""
-    if isinstance(action, Send):
-        return MAX_INLINE
+def inline_limits(size: int) -> dict[type, int]:
+    """Return, by kind of action, the most bytes that an object may have to travel in a frame."""
     # An inner rank of the tree handles every rank's object, so the limit falls as the group grows.
-    return max(2 * 1024, 2 * MAX_INLINE // max(size, 2))
+    return {Send: MAX_INLINE, Collective: max(2 * 1024, 2 * MAX_INLINE // max(size, 2))}
 
 
 def describe_terms(action: Collective, weights_only: bool) -> str:

@@ -14,11 +14,8 @@ from asyncobj import Channel
 from tests.support.objects import assert_same, sample
 from tests.support.private import (
     Capture,
-    Collective,
-    Send,
-    inline_limit,
+    inline_limits,
     load,
-    operations,
     shared_files,
     topology,
 )
@@ -59,8 +56,7 @@ def test_no_call_waits_for_another_rank_not_even_the_first(rank, size):
 @on_ranks(2, 3, 5)
 def test_sizes_on_both_sides_of_each_threshold(rank, size):
     channel = Channel()
-    limits = [inline_limit(Collective(operations.GATHER), size), inline_limit(Send(0), size)]
-    limits += [shared_files.MIN_BYTES, 2**21]
+    limits = [*inline_limits(size).values(), shared_files.MIN_BYTES, 2**21]
     for limit in (*limits, load.LARGE_PICKLE // size):
         objs = [bytes_taking(limit - 1 + src % 3, src) for src in range(size)]
         assert channel.all_gather(objs[rank]).wait() == objs

@@ -21,7 +21,7 @@ from asyncobj._host import polling, spinning
 from asyncobj._host.connect import addresses, directory, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
-from asyncobj._protocol.requests import Collective, Send, inline_limit
+from asyncobj._protocol.requests import inline_limits
 from asyncobj._runtime import gloo, workers
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
