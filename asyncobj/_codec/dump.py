@@ -4,7 +4,7 @@ import copyreg
 import functools
 import pickle
 from collections.abc import Sequence
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class Capture:
         self._tensor_count = 0
         self._bundle: list[torch.Tensor] = []
         self._ids: dict[int, tuple[object, object]] = {}
+        self.write = self.chunks.append  # This is all that a pickler asks of its file.
 
     @property
     def sizes(self) -> list[int]:
@@ -109,20 +110,19 @@ class Capture:
         return self._ids[id(obj)][1]
 
     def _pickle(self, obj: object, module: ModuleType, weights_only: bool) -> None:
-        file = SimpleNamespace(write=self.chunks.append)
         if weights_only:  # Torch's restricted loader reads protocol 2 and nothing later.
             self.is_plain = False
             self._ids.clear()
-            pickler: Any = _RestrictedPickler(file, 2)
+            pickler: Any = _RestrictedPickler(self, 2)
         else:
-            pickler = _pickler_for(module)(file, 5, buffer_callback=self._take_buffer)
+            pickler = _pickler_for(module)(self, 5, buffer_callback=self._take_buffer)
         pickler.capture = self
         pickler.dump(obj)
 
     def _finish(self, weights_only: bool) -> None:
         """Add what the loader needs for an object that has blobs, batches or a bundle."""
         # Pickle writes a large buffer as it is, and the program may change that later.
-        self.chunks = list(map(bytes, self.chunks))
+        self.chunks[:] = map(bytes, self.chunks)
         if not weights_only:
             self.blobs = blobs.extract(self.chunks)
         if self.blobs or self.batcher:
@@ -231,6 +231,7 @@ def _pickler_for(module: ModuleType) -> Any:
     inherited = getattr(module.Pickler, "reducer_override", None)
 
     class Pickler(module.Pickler):  # type: ignore[misc, name-defined]
+        __slots__ = ("capture",)  # Every call makes a pickler, which is so spared a dict.
         capture: Capture
 
         def reducer_override(self, obj: Any) -> Any:
