@@ -200,8 +200,10 @@ class Call(Promise):
     def _load(self, received: Contents) -> None:
         self.enter("unpickle")
         builder = self._builder
-        sources = sorted(received) if builder.sources is None else builder.sources
-        contents = {src: received[src] for src in sources if src in received}
+        if builder.sources is None:
+            contents = dict(sorted(received.items()))
+        else:
+            contents = {src: received[src] for src in builder.sources if src in received}
         if not contents or not builder.decodes:
             self._end(builder.build(self.request, contents))
             return

@@ -11,6 +11,8 @@ the engine gets the ticket and simply does it all.
 Who may touch what: any thread may call any method, and so may a signal handler.
 """
 
+from operator import attrgetter
+
 from asyncobj._call.call import Call
 from asyncobj._host.logs import Logs
 from asyncobj._host.polling import Polling
@@ -23,6 +25,7 @@ from asyncobj._protocol.table import REMOTE
 from asyncobj._protocol.tickets import Ticket
 
 _MAX_AHEAD = MAX_WINDOW // 4  # Past this many bytes, the engine is due to return credit.
+_DATA = attrgetter("data")
 
 
 class Callers:
@@ -108,7 +111,7 @@ class Callers:
         table.file_frame(shared.rank, frame)
         # If the engine takes the ticket before this line, it writes and files the frame again.
         ticket.is_written = True
-        return all(part.data for part in frame.parts)  # An offer of a payload has no data.
+        return all(map(_DATA, frame.parts))  # An offer of a payload has no data.
 
     def _start_send(
         self, call: Call, ticket: Ticket, action: Send, contribution: Contribution
