@@ -9,7 +9,9 @@ import ctypes
 import errno
 import mmap
 import os
+import platform
 import socket
+import struct
 import sys
 import time
 import weakref
@@ -43,7 +45,9 @@ _HUGE_PAGE = 2 * 2**20
 _MAP_FIXED, _MADV_HUGEPAGE, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 14, 25, 1
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE, with the FALLOC_FL_KEEP_SIZE that it needs.
 _EPOLL_CTL_ADD, _EPOLLIN, _EPOLLET = 1, 1, 1 << 31
-_EPOLL_EVENT_BYTES = 16  # This is the most on any processor. An event begins with its flags.
+# An epoll event is its flags and a number of the watcher's. On x86-64 it is packed.
+_EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")
+_MAX_EVENTS = 64  # So many are taken by one system call.
 _MAX_VIEWS = 1024  # The kernel's limit on the buffers of one vectored read or write.
 _NO_SIGNAL = socket.MSG_NOSIGNAL if IS_LINUX else 0
 
@@ -210,19 +214,24 @@ class EventWatch:
 
     def __init__(self) -> None:
         self._descriptor = _checked(_libc.epoll_create1(os.O_CLOEXEC))
-        self._ready = ctypes.create_string_buffer(64 * _EPOLL_EVENT_BYTES)
+        self._ready = ctypes.create_string_buffer(_MAX_EVENTS * _EPOLL_EVENT.size)
 
-    def add(self, descriptor: int) -> None:
+    def add(self, descriptor: int, label: int) -> None:
         """The descriptor may then be closed. The event stays for as long as its owner has it."""
-        flags = (_EPOLLIN | _EPOLLET).to_bytes(4, sys.byteorder)
-        event = flags.ljust(_EPOLL_EVENT_BYTES, b"\0")
+        event = _EPOLL_EVENT.pack(_EPOLLIN | _EPOLLET, label)
         _checked(_libc.epoll_ctl(self._descriptor, _EPOLL_CTL_ADD, descriptor, event))
 
     def fileno(self) -> int:
         return self._descriptor
 
-    def clear(self) -> None:
-        _libc.epoll_wait(self._descriptor, self._ready, len(self._ready) // _EPOLL_EVENT_BYTES, 0)
+    def take(self) -> set[int]:
+        """Return the labels of the events that have been set since the last time."""
+        labels, count = set(), _MAX_EVENTS
+        while count == _MAX_EVENTS:
+            count = _checked(_libc.epoll_wait(self._descriptor, self._ready, _MAX_EVENTS, 0))
+            for _, label in _EPOLL_EVENT.iter_unpack(self._ready.raw[: count * _EPOLL_EVENT.size]):
+                labels.add(label)
+        return labels
 
     def close(self) -> None:
         os.close(self._descriptor)

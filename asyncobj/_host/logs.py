@@ -27,8 +27,8 @@ class Purpose(enum.IntEnum):
 
 
 class Watcher(Protocol):
-    def watch(self, wakeup: SharedFile) -> None:
-        """Read the logs whenever a writer sets this. It raises OSError if that cannot be done."""
+    def watch(self, wakeup: SharedFile, peer: int) -> None:
+        """Read a peer's logs whenever it sets this. It raises OSError if that cannot be done."""
 
 
 class Logs:
@@ -60,7 +60,7 @@ class Logs:
         try:
             if wakeup is None or file is None:
                 raise OSError("this process is out of descriptors")
-            self._watcher.watch(wakeup)
+            self._watcher.watch(wakeup, peer)
         except OSError:
             link.send(LogRefusal(offer.purpose))
             return

@@ -22,7 +22,7 @@ POLL_EVERY = 0.01
 
 class Polling:
     def __init__(self, io: IoThread, do_work: Callable[[], None]) -> None:
-        """`do_work` takes the submitted calls and reads the logs. It must call `update` first."""
+        """`do_work` must call `update`, take the submitted calls, and read the writers' logs."""
         self.is_on = False
         self.is_allowed = True
         self.last_look = -math.inf
@@ -43,11 +43,19 @@ class Polling:
     def may_be_on(self) -> bool:
         return self.is_allowed and (self.is_on or self.last_look > -math.inf)
 
-    def watch(self, wakeup: SharedFile) -> None:
+    def watch(self, wakeup: SharedFile, peer: int) -> None:
         if not self._wakeups:
             self._wakeups = EventWatch()
             self._follow_wakeups()
-        self._wakeups.add(wakeup.descriptor)
+        self._wakeups.add(wakeup.descriptor, peer)
+
+    def take_writers(self) -> set[int]:
+        """Return the peers that have written since the last time, whether or not polling is on.
+
+        A caller that is interrupted between a frame and its wakeup leaves both to its engine. If it
+        dies there, the end of its link makes this rank read its logs.
+        """
+        return self._wakeups.take() if self._wakeups else set()
 
     def update(self) -> None:
         was_on = self.is_on
@@ -71,9 +79,4 @@ class Polling:
         if self._wakeups and self.is_on:
             self._io.loop.remove_reader(self._wakeups.fileno())
         elif self._wakeups:
-            self._io.loop.add_reader(self._wakeups.fileno(), self._io.run, self._on_wakeup)
-
-    def _on_wakeup(self) -> None:
-        if self._wakeups:
-            self._wakeups.clear()
-        self._do_work()
+            self._io.loop.add_reader(self._wakeups.fileno(), self._io.run, self._do_work)

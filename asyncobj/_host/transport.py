@@ -239,7 +239,7 @@ class HostTransport(Transport):
     def _catch_up(self) -> None:
         self.start_submitted()
         if self._is_open:
-            for rank in self.logs.sizes_readers | self.logs.message_readers:
+            for rank in self._polling.take_writers():
                 if rank in self._peers:  # Reading one peer's logs may end another's link.
                     self._peers[rank].read_logs()
             self.apply_soon()
