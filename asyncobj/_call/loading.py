@@ -100,7 +100,7 @@ class Unpickling(Promise):
                 into.write.end()
             contents, self._contents, self._into = self._contents, {}, None
             for content in contents.values():
-                if type(content) is not bytes and isinstance(content, writing.Borrowed):
+                if isinstance(content, writing.Borrowed):
                     content.release()
 
     def _load(self, may_import: bool) -> Outcome:

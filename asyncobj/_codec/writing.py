@@ -7,10 +7,11 @@ A source may be a view of the bytes that came. That can start at any address, so
 read as bytes.
 """
 
+import abc
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
 
@@ -20,12 +21,13 @@ from asyncobj._compat import devices, torch_private
 _CHUNK_BYTES = 2**20
 
 
-@runtime_checkable
-class Borrowed(Protocol):
+class Borrowed(abc.ABC):
     """A payload that may still be in its sender's memory."""
 
+    @abc.abstractmethod
     def read(self, source: torch.Tensor, target: memoryview) -> bool: ...
 
+    @abc.abstractmethod
     def release(self) -> None: ...
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from asyncobj._codec import memory
+from asyncobj._codec import memory, writing
 from asyncobj._codec.dump import Capture
 from asyncobj._codec.load import Segment
 from asyncobj._compat import devices, system
@@ -23,7 +23,7 @@ from asyncobj._runtime.process import shared
 _ONE_BLOCK_BELOW = 2**16
 
 
-class HostPayload:
+class HostPayload(writing.Borrowed):
     """Once it has been submitted, it belongs to the I/O thread.
 
     Its first `filled` bytes may be read, so a rank can pass on the start before the end has come.
