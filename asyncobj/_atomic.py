@@ -18,10 +18,10 @@ None of this holds without the GIL, and the library refuses to run there.
 """
 
 import contextlib
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, filterfalse, islice, starmap
-from operator import attrgetter
+from itertools import chain, compress, filterfalse, islice, starmap
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -70,6 +70,12 @@ def store_result(
     table.update(zip([key], single_step(function, *args), strict=False))
 
 
+def store_unless(container: Any, key: object, value: object, decided: Once[Any]) -> None:
+    """Do `container[key] = value` unless there is a decision, with no chance for one in between."""
+    is_undecided = map(operator.not_, [decided])
+    run(starmap(operator.setitem, compress([(container, key, value)], is_undecided)))
+
+
 def first(queue: Iterable[T]) -> T | None:
     """Return the first item of a deque or a dict that other threads change, or None.
 
@@ -88,7 +94,7 @@ def front(queue: Iterable[T], count: int | None) -> list[T]:
 
 def append_unless(queue: deque[T], item: T, flag: str) -> None:
     """Append an item unless its attribute `flag` is true, with no chance for that to change."""
-    queue.extend(filterfalse(attrgetter(flag), (item,)))
+    queue.extend(filterfalse(operator.attrgetter(flag), (item,)))
 
 
 def drop_if_empty(queues: dict[T, Any], key: T) -> None:

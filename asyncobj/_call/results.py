@@ -56,16 +56,18 @@ def reduction(
 
 def fill(out: MutableSequence[object]) -> Builder:
     """Put the objects at the start of `out`."""
-    return Builder(lambda _, objects: _filled(out, list(objects.values()), out))
+    filled: _atomic.Once[Outcome] = _atomic.Once()
+    return Builder(lambda _, objects: _fill(out, list(objects.values()), out, filled))
 
 
 def replace_items(out: MutableSequence[object], answer: Callable[[int], object]) -> Builder:
     """Fill `out` with the items of the one list that came. The result is `answer(source)`."""
+    filled: _atomic.Once[Outcome] = _atomic.Once()
 
     def build(request: Request, objects: Objects) -> Outcome:
         ((src, items),) = objects.items()
         if isinstance(items, list) and len(items) == len(out):
-            return _filled(out, items, answer(src))
+            return _fill(out, items, answer(src), filled)
         sent = f"{len(items)} objects" if isinstance(items, list) else "no list"
         text = f"{request}: the list here has length {len(out)}, but the sender sent {sent}"
         return Outcome(failed=Failed(ValueError(text)))
@@ -73,14 +75,16 @@ def replace_items(out: MutableSequence[object], answer: Callable[[int], object])
     return Builder(build)
 
 
-def _filled(out: MutableSequence[object], items: list[object], value: object) -> Outcome:
+def _fill(
+    out: MutableSequence[object], items: list[object], value: object, filled: _atomic.Once[Outcome]
+) -> Outcome:
+    """The program may reuse `out` once the call is done, so a late thread must not write to it."""
     if type(out) is list:
-        # The program may reuse its list at once, so a late thread must not fill it again.
         fill_once = _atomic.single_step(operator.setitem, out, slice(len(items)), items)
         return Outcome(value, fill=fill_once)
     try:  # Another kind of sequence may refuse an item, which must be known before the outcome is.
         for position, item in enumerate(items):
-            out[position] = item
+            _atomic.store_unless(out, position, item, filled)
     except Exception as error:
-        return Outcome(failed=Failed(detach(error)))
-    return Outcome(value)
+        return filled.decide(Outcome(failed=Failed(detach(error))))
+    return filled.decide(Outcome(value))

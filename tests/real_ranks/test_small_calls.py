@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -315,10 +316,18 @@ def test_an_interrupted_wait_leaves_a_failure_for_other_readers(rank, size):
             torch.futures.wait_all([future])
 
 
-@pytest.mark.parametrize("awaited", ["the same call", "its callback", "the next call"])
+@pytest.mark.parametrize(
+    ("awaited", "kind"),
+    [
+        ("the same call", list),
+        ("the same call", deque),
+        ("its callback", list),
+        ("the next call", list),
+    ],
+)
 @on_ranks(2, fresh=True, machines="0")
-def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited):
-    out, futures = [None] * size, []
+def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited, kind):
+    out, futures = kind([None] * size), []
 
     def handler():
         if awaited == "the next call":
@@ -335,7 +344,7 @@ def test_a_signal_handler_may_wait_at_any_line_of_a_wait(rank, size, awaited):
         with at_line:
             futures[0].wait(20)
         is_reused = at_line.where and awaited != "the next call"
-        assert out == ["reused" if is_reused else (number, 0), (number, 1)], at_line.where
+        assert list(out) == ["reused" if is_reused else (number, 0), (number, 1)], at_line.where
         if awaited == "the next call":
             following = futures[1] if at_line.where else Channel().all_gather(-rank)
             assert following.wait(20) == [0, -1], at_line.where
