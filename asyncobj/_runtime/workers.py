@@ -8,6 +8,7 @@ job and then looks for an idle thread. A thread that stops being idle says so an
 queue. Whichever of the two comes second sees the other.
 """
 
+import concurrent.futures
 import contextlib
 import math
 import queue
@@ -15,9 +16,11 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from asyncobj._runtime.process import logger, shared, this_thread
 
+T = TypeVar("T")
 Function = Callable[[], object]
 
 _NAME = "asyncobj-worker"
@@ -126,6 +129,23 @@ def submit_blocking(job: Function) -> None:
     pool = shared(_Pool)
     pool.blocking[job] = None
     pool.wake_or_spawn()
+
+
+def run_apart(job: Callable[[], T]) -> "concurrent.futures.Future[T]":
+    """Give a job that nothing can wake a thread of its own, for which `stop` does not wait."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            result.set_result(job())
+        except Exception as error:
+            result.set_exception(error.with_traceback(None))  # Its frames hold the job.
+
+    try:
+        threading.Thread(target=run, name="asyncobj-apart", daemon=True).start()
+    except RuntimeError:  # The process is out of threads, or Python 3.12 is exiting.
+        run()
+    return result
 
 
 def warm() -> None:

@@ -27,9 +27,9 @@ from torch.distributed import Store, TCPStore
 from asyncobj._host.connect import addresses
 from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._host.connect.shortage import is_shortage
+from asyncobj._runtime import workers
 from asyncobj._runtime.io_thread import RETRY_AFTER
 from asyncobj._runtime.process import shared
-from asyncobj._runtime.workers import SerialQueue
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ _STORE_WAIT = 1.0  # How long a store call that is under way is waited for at a 
 _CONNECT_TIMEOUT = 5.0
 
 
-class _StoreQueue(SerialQueue):
+class _StoreQueue(workers.SerialQueue):
     pass
 
 
@@ -212,24 +212,8 @@ def _own_client(store: Any) -> object:
     while client is None or not concurrent.futures.wait([client], _STORE_WAIT).done:
         # This raises if the server has gone.
         socket.create_connection((server.host, server.port), _CONNECT_TIMEOUT).close()
-        client = client or _start_cloning(store)
+        client = client or workers.run_apart(store.clone)
     return client.result()
-
-
-def _start_cloning(store: Any) -> "concurrent.futures.Future[object]":
-    client: concurrent.futures.Future[object] = concurrent.futures.Future()
-
-    def clone() -> None:
-        try:
-            client.set_result(store.clone())
-        except Exception as error:
-            client.set_exception(error)
-
-    try:
-        threading.Thread(target=clone, name="asyncobj-store", daemon=True).start()
-    except RuntimeError:  # Python 3.12 starts no thread during exit.
-        clone()
-    return client
 
 
 def _key(rank: int) -> str:
