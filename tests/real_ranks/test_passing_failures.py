@@ -130,6 +130,18 @@ def test_shared_files_are_used_again_after_a_shortage(rank, size, short):
     eventually(lambda: not goes_by_link())
 
 
+@on_ranks(2, fresh=True, machines="01")
+def test_a_payload_whose_file_cannot_be_mapped_for_a_while(rank, size):
+    """A file that is kept for reuse needs no new descriptor, but mapping it does."""
+    channel = Channel(timeout=20)
+    channel.broadcast(bytes(10**6)).wait()
+    channel.barrier().wait()
+    with no_free_descriptors() if rank == 0 else contextlib.nullcontext():
+        broadcasting = channel.broadcast(b"x" * 10**6)
+        time.sleep(0.3)
+    assert broadcasting.wait() == b"x" * 10**6
+
+
 @pytest.mark.parametrize("is_name_found", [True, False])
 def test_a_shortage_does_not_choose_loopback(monkeypatch, tmp_path, is_name_found):
     found = socket.getaddrinfo("127.0.0.1", 1, type=socket.SOCK_DGRAM)

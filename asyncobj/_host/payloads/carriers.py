@@ -40,7 +40,10 @@ class Carrier(abc.ABC):
 
     @abc.abstractmethod
     def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
-        """Announce a piece on the link and move it, or else call `failed`."""
+        """Announce a piece on the link and move it, or else call `failed` later.
+
+        In a shortage this may raise instead, and has then done nothing.
+        """
 
     @abc.abstractmethod
     def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._host.link import Link
 from asyncobj._host.payloads import payload as payloads
 from asyncobj._host.payloads import shared_files
@@ -26,7 +27,7 @@ from asyncobj._protocol import agreement, wire
 from asyncobj._protocol.frames import AddressedPayload, decode_text, encode_text
 from asyncobj._protocol.link_frames import Abort, Answer, Manifest, Piece
 from asyncobj._protocol.requests import Content, Failure, Refusal
-from asyncobj._runtime.io_thread import IoThread
+from asyncobj._runtime.io_thread import RETRY_AFTER, IoThread
 from asyncobj._runtime.process import shared
 
 _WINDOW = 8  # The pieces in flight, which must cover the round trip of an answer.
@@ -84,6 +85,7 @@ class Sender:
         # The transfers that have bytes to send, and wait only for room in the window.
         self._ready: OrderedDict[int, _Outbound] = OrderedDict()
         self._in_flight = 0
+        self._is_paused = False  # Whether a shortage is being waited out.
         self._lent: dict[int, shared_files.SharedFile] = {}  # By transfer.
 
     def send(self, addressed: AddressedPayload, done: Callable[[], object]) -> None:
@@ -148,21 +150,35 @@ class Sender:
             transfer.done()
         elif transfer.can_send():
             self._ready[number] = transfer
-        while self._ready and self._in_flight < _WINDOW:
+        self._send_ready()
+
+    def _send_ready(self) -> None:
+        while self._ready and self._in_flight < _WINDOW and not self._is_paused:
             number, transfer = next(iter(self._ready.items()))
-            if transfer.can_send():
-                self._send_piece(number, transfer)
-            else:
+            if not transfer.can_send():
                 del self._ready[number]
+                continue
+            try:
+                self._send_piece(number, transfer)
+            except (OSError, MemoryError) as error:
+                # Mapping a payload's file takes a descriptor, and copying a piece takes memory.
+                if not is_shortage(error):
+                    raise
+                io, self._is_paused = shared(IoThread), True
+                io.loop.call_later(RETRY_AFTER, io.run, self._resume)
+
+    def _resume(self) -> None:
+        self._is_paused = False
+        self._send_ready()
 
     def _send_piece(self, number: int, transfer: _Outbound) -> None:
         carrier, start = self._owner.carrier(transfer.kind), transfer.offered
         stop = min(start + carrier.piece_bytes(transfer.payload), transfer.payload.filled)
+        failed = partial(self.on_answer, Answer(number, start, stop, PieceStatus.FAILED))
+        carrier.send(Piece(number, start, stop, transfer.kind), transfer.payload, failed)
         transfer.offered = stop
         transfer.in_flight += 1
         self._in_flight += 1
-        failed = partial(self.on_answer, Answer(number, start, stop, PieceStatus.FAILED))
-        carrier.send(Piece(number, start, stop, transfer.kind), transfer.payload, failed)
 
     def _abort(self, number: int, failure: Failure) -> None:
         text = "see that rank's own error" if self._owner.is_encrypted else failure.text
