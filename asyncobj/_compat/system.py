@@ -7,6 +7,7 @@ kernel has. So those come from the C library that this process has loaded, not f
 import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
 import platform
@@ -82,6 +83,22 @@ def machine_name() -> str:
 def local_address(name: str) -> str | None:
     """Return the address of a Unix socket that leaves no file behind, if there is such a thing."""
     return f"\0{name}" if IS_LINUX else None
+
+
+def free_descriptors() -> float:
+    """Return how many more descriptors this process may open at least, or inf if that is unknown.
+
+    This counts the open ones, since trying to open some would take them from other threads.
+    """
+    if not IS_LINUX:
+        return math.inf
+    try:
+        in_use = len(os.listdir("/proc/self/fd"))
+    except (FileNotFoundError, PermissionError):
+        return math.inf
+    except OSError:
+        return 0
+    return max(0, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - in_use)
 
 
 def unsent_bytes(sock: socket.socket) -> int | None:

@@ -68,7 +68,7 @@ class Peer:
         self._is_remote = isinstance(self.link, SocketLink) and not self.link.is_local
         self.is_encrypted = self._is_remote and os.getenv("GLOO_DEVICE_TRANSPORT") == "TCP_TLS"
         self._carriers: dict[CarrierKind, Carrier] = {}
-        self._unusable_until: dict[CarrierKind, float] = {}  # For the carriers that have failed.
+        self._files_unusable_until = -math.inf
         self._sender = Sender(self)
         self._receiver = Receiver(self, host.rank)
         self._unacknowledged: deque[_Outgoing] = deque()
@@ -161,7 +161,8 @@ class Peer:
         if kind not in self._carriers:
             if kind is CarrierKind.GLOO:
                 assert isinstance(self.link, SocketLink)
-                self._carriers[kind] = GlooCarrier(self.link, self._host.rank < self._rank)
+                is_lower_rank = self._host.rank < self._rank
+                self._carriers[kind] = GlooCarrier(self.link, is_lower_rank, self.is_encrypted)
             elif kind is CarrierKind.FILE:
                 self._carriers[kind] = FileCarrier(self.link)
             else:
@@ -170,22 +171,20 @@ class Peer:
 
     def choose_carrier(self, payload: HostPayload) -> CarrierKind:
         if self.is_encrypted:
+            self._gloo().prepare()
             return CarrierKind.GLOO
-        best = CarrierKind.LINK
-        if payload.nbytes >= shared_files.MIN_BYTES and self.link.is_local:
-            best = CarrierKind.FILE
-        elif payload.nbytes >= shared_files.MIN_BYTES and self._is_remote:
-            best = CarrierKind.GLOO if dist.is_gloo_available() else CarrierKind.LINK
-        if time.monotonic() < self._unusable_until.get(best, -math.inf):
+        if payload.nbytes < shared_files.MIN_BYTES:
             return CarrierKind.LINK
-        return best
+        if self.link.is_local and time.monotonic() >= self._files_unusable_until:
+            return CarrierKind.FILE
+        if self._is_remote and dist.is_gloo_available() and self._gloo().prepare():
+            return CarrierKind.GLOO
+        return CarrierKind.LINK
 
     def carrier_failed(self, kind: CarrierKind) -> None:
-        # A file may fail only because either rank is short of descriptors, which may pass. But a
-        # pair connects by Gloo only once, so trying that again could not succeed.
-        pause = _FILE_RETRY_AFTER if kind is CarrierKind.FILE else math.inf
-        self._unusable_until[kind] = time.monotonic() + pause
-        if self.is_encrypted:
+        if kind is CarrierKind.FILE:  # Either rank may be short of descriptors, which may pass.
+            self._files_unusable_until = time.monotonic() + _FILE_RETRY_AFTER
+        elif self.is_encrypted and self._gloo().is_hopeless():
             reason = "no encrypted Gloo connection to it can be made; check Gloo's TLS settings"
             self.on_lost(Loss(Cause.UNUSABLE, reason))
         elif kind is CarrierKind.LINK:
@@ -230,10 +229,8 @@ class Peer:
                 self._receiver.on_abort(frame)
             case link_frames.Answer():
                 self._sender.on_answer(frame)
-            case link_frames.GlooKey() | link_frames.Ready():
-                carrier = self.carrier(CarrierKind.GLOO)
-                assert isinstance(carrier, GlooCarrier)
-                carrier.on_frame(frame)
+            case link_frames.GlooKey() | link_frames.GlooEnd() | link_frames.Ready():
+                self._gloo().on_frame(frame)
             case link_frames.LogOffer():
                 self._host.logs.on_offer(self._rank, frame, self.link)
             case link_frames.LogRead():
@@ -250,6 +247,11 @@ class Peer:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():
                 self.on_lost(Loss(Cause.CLOSED, "it has closed this group, and has not died"))
+
+    def _gloo(self) -> GlooCarrier:
+        carrier = self.carrier(CarrierKind.GLOO)
+        assert isinstance(carrier, GlooCarrier)
+        return carrier
 
     def _append_to_log(self, envelope: frames.Envelope, confirm: bool) -> None:
         writer = self._host.logs.message_writers[self._rank]

@@ -56,11 +56,18 @@ class Abort(NamedTuple):
 class GlooKey(NamedTuple):
     """A value that one end of a private Gloo backend publishes in order to connect.
 
-    The data is the key and then the value. An empty key says that this end has given up.
+    The data is the key and then the value.
     """
 
+    attempt: int
     key_length: int
     data: bytes
+
+
+class GlooEnd(NamedTuple):
+    """Says that this end has given up an attempt to connect, or the connection that it made."""
+
+    attempt: int
 
 
 class Ready(NamedTuple):
@@ -95,4 +102,5 @@ class LogRefusal(NamedTuple):
 
 
 LogFrame = WakeupFile | LogOffer | LogRead | LogRefusal
-LinkFrame = LogFrame | Ack | Goodbye | Manifest | Piece | Answer | Abort | GlooKey | Ready
+GlooFrame = GlooKey | GlooEnd | Ready
+LinkFrame = LogFrame | GlooFrame | Ack | Goodbye | Manifest | Piece | Answer | Abort

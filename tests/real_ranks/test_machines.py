@@ -22,6 +22,7 @@ from tests.support.private import (
     carriers,
     gloo_carrier,
     own_endpoint,
+    pretend_tls,
     system,
     torch_private,
 )
@@ -137,10 +138,7 @@ def test_a_freeze_and_then_a_kill_while_gloo_is_moving_bytes(rank, size, victim)
 def test_with_tls_asked_for_nothing_of_an_object_passes_outside_gloo(rank, size):
     seen, send = [], system.send
     system.send = lambda sock, data, file: seen.append(bytes(data)) or send(sock, data, file)
-    # This build of torch may have no TLS, so the device is made as if it had not been asked for.
-    device = torch_private.gloo_device("127.0.0.1")
-    torch_private.gloo_device = lambda _: device
-    os.environ["GLOO_DEVICE_TRANSPORT"] = "TCP_TLS"
+    pretend_tls()
     channel = Channel()
     for nbytes in (1, 10**6):
         assert channel.all_gather(b"secret" * nbytes).wait() == [b"secret" * nbytes] * 2

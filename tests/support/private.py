@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Mapping
@@ -53,6 +54,13 @@ def fail_store_jobs(count):
 
     directory.Directory._run = run
     return failures
+
+
+def pretend_tls():
+    """Ask for TLS. This build of torch may have none, so the device is made as if it had not."""
+    device = torch_private.gloo_device("127.0.0.1")
+    torch_private.gloo_device = lambda _: device
+    os.environ["GLOO_DEVICE_TRANSPORT"] = "TCP_TLS"
 
 
 def socket_to(peer):

@@ -4,12 +4,19 @@ A peer's death wakes every Gloo wait except one whose message has begun to arriv
 waits for a piece that may be unfinished. The receiver posts a receive for the piece and one for a
 tiny trailer, and says Ready. The sender posts both sends. The receiver waits for the trailer, after
 which the piece has come, and its answer tells the sender the same.
+
+Any failure ends the connection at both ranks, and a later payload begins the next attempt. Both
+ranks number the attempts alike, so two that begin at once are the same one, and a piece or a key of
+an earlier attempt is never taken for one of the latest.
+
+Who may touch what: the I/O thread calls the public methods, and alone ends or replaces the
+connection. The posting queue connects and posts, and never waits for the peer after that. The
+waiting queue waits.
 """
 
 import contextlib
 import datetime
-import queue
-import weakref
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,156 +24,182 @@ import torch
 import torch.distributed as dist
 
 from asyncobj._codec import memory
-from asyncobj._compat import devices, torch_private
-from asyncobj._compat.torch_private import Backend
+from asyncobj._compat import devices
+from asyncobj._host.backoff import Backoff
 from asyncobj._host.link import SocketLink
 from asyncobj._host.payloads.carriers import Carrier, OnPiece
+from asyncobj._host.payloads.gloo_connection import GlooConnection, PieceKey
 from asyncobj._host.payloads.payload import HostPayload
-from asyncobj._protocol.link_frames import GlooKey, Piece, Ready
+from asyncobj._protocol import wire
+from asyncobj._protocol.link_frames import GlooEnd, GlooFrame, GlooKey, Piece, Ready
 from asyncobj._runtime import gloo
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import logger, shared
 from asyncobj._runtime.workers import SerialQueue
 
-_CONNECT_TIMEOUT = 10.0
+_SEND_TIMEOUT = datetime.timedelta(seconds=10)
+_HOPELESS_AFTER = 2.0  # Attempts that have all failed for so many seconds are not expected to work.
 _PIECE_TAG, _TRAILER_TAG = 1, 2
 
 
-class _Devices:
-    """Pairs that share a device share its one thread."""
-
-    def __init__(self) -> None:
-        self.by_host: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-
-
-class _LinkStore(dist.Store):
-    """The store through which a pair connects. It passes each value over the ranks' link."""
-
-    def __init__(self, send: Callable[[GlooKey], None]) -> None:
-        super().__init__()
-        self.incoming: queue.SimpleQueue[GlooKey] = queue.SimpleQueue()
-        self._send = send
-        self._values: dict[str, bytes] = {}
-
-    def set(self, key: str, value: bytes) -> None:  # type: ignore[override]
-        self._values[key] = value
-        self._send(GlooKey(len(key.encode()), key.encode() + value))
-
-    def get(self, key: str) -> bytes:
-        while key not in self._values:
-            length, data = self.incoming.get()
-            if not length:
-                raise RuntimeError("the other rank has given up")
-            self._values[data[:length].decode()] = data[length:]
-        return self._values[key]
-
-    def wait(self, keys: list[str], timeout: datetime.timedelta | None = None) -> None:
-        for key in keys:
-            self.get(key)
-
-
 class GlooCarrier(Carrier):
-    """One queue connects and posts, and never waits for the peer after that. The other waits."""
+    """A piece's data is the number of the attempt whose connection brings it."""
 
-    def __init__(self, link: SocketLink, is_lower_rank: bool) -> None:
+    def __init__(self, link: SocketLink, is_lower_rank: bool, is_only_way: bool) -> None:
+        """If it `is_only_way`, payloads wait for each attempt, and that waits for descriptors."""
         super().__init__(link)
-        self._rank, self._peer = (0, 1) if is_lower_rank else (1, 0)
-        self._store = _LinkStore(self._send_frame)
-        self._device: object = None
-        self._backend: Backend | None = None
+        self._host = link.sock.getsockname()[0]
+        self._is_lower_rank = is_lower_rank
+        self._is_only_way = is_only_way
+        self._is_open = True
+        self._backoff = Backoff()
+        self._retry_at = 0.0
         self._posting = SerialQueue()
         self._waiting = SerialQueue()
-        self._unsent: dict[tuple[int, int], list[memoryview]] = {}
-        self._sends: dict[tuple[int, int], list[dist.Work]] = {}  # The posting queue's own.
-        self._posting.submit(partial(self._connect, link.sock.getsockname()[0]))
+        self._unanswered: dict[PieceKey, tuple[GlooConnection, list[memoryview]]] = {}
+        self._begin(attempt=0, pause=0)
+
+    def prepare(self) -> bool:
+        """Connect again if that is due. Return whether a payload should go this way now."""
+        if self._is_open and self._connection.has_ended:
+            pause = max(0.0, self._retry_at - time.monotonic())
+            if self._is_only_way or not pause:
+                self._begin(self._connection.attempt + 1, pause)
+        if self._connection.has_ended:
+            return False
+        # Behind a firewall each attempt takes long to fail, so payloads wait only for the first.
+        is_waited_for = self._is_only_way or self._connection.attempt == 0
+        return is_waited_for or self._connection.backend is not None
+
+    def is_hopeless(self) -> bool:
+        return self._connection.has_ended and self._backoff.failing_for > _HOPELESS_AFTER
 
     def piece_bytes(self, payload: HostPayload) -> int:
         return 2**20
 
-    def on_frame(self, frame: GlooKey | Ready) -> None:
-        if isinstance(frame, GlooKey):
-            self._store.incoming.put(frame)
-        else:
+    def on_frame(self, frame: GlooFrame) -> None:
+        if isinstance(frame, Ready):
             key = frame.transfer, frame.start
-            self._posting.submit(partial(self._post_sends, key, self._unsent.pop(key)))
+            self._posting.submit(partial(self._post_sends, key, *self._unanswered[key]))
+            return
+        connection = self._follow(frame.attempt)
+        if connection and isinstance(frame, GlooKey):
+            connection.on_key(frame)
+        elif connection:
+            self._end(connection)
 
     def send(self, piece: Piece, payload: HostPayload, failed: Callable[[], None]) -> None:
-        self._unsent[piece.transfer, piece.start] = payload.slice(piece.start, piece.stop)
-        self.link.send(piece)
+        views = payload.slice(piece.start, piece.stop)
+        self._unanswered[piece.transfer, piece.start] = self._connection, views
+        self.link.send(piece._replace(data=wire.pack_numbers([self._connection.attempt])))
 
     def receive(self, piece: Piece, targets: Sequence[memoryview] | None, done: OnPiece) -> None:
-        if targets is not None:
-            self._posting.submit(partial(self._post_receives, piece, targets, done))
+        (attempt,) = wire.parse_numbers(piece.data)
+        connection = self._follow(attempt)
+        if targets is None:
+            return
+        if connection:
+            self._posting.submit(partial(self._post_receives, connection, piece, targets, done))
+        else:
+            done(False)
 
     def answered(self, transfer: int, start: int) -> None:
-        if not self._unsent.pop((transfer, start), None):
-            self._posting.submit(partial(self._end_sends, (transfer, start)))
+        connection, _ = self._unanswered.pop((transfer, start))
+        self._posting.submit(partial(_end_sends, (transfer, start), connection))
 
     def close(self) -> None:
-        self._unsent.clear()
-        self._store.incoming.put(GlooKey(0, b""))
-        self._posting.submit(self._disconnect)
+        self._is_open = False
+        self._unanswered.clear()
+        self._connection.end()
+        self._posting.submit(self._connection.disconnect)
 
-    def _send_frame(self, frame: GlooKey | Ready) -> None:
+    def _follow(self, attempt: int) -> GlooConnection | None:
+        """Return the connection that the peer means, unless it has ended."""
+        # The peer says that an attempt has ended before it names the next, and links keep order.
+        if attempt > self._connection.attempt:
+            self._begin(attempt, pause=0)
+        if attempt < self._connection.attempt or self._connection.has_ended:
+            return None
+        return self._connection
+
+    def _begin(self, attempt: int, pause: float) -> None:
+        self._connection = GlooConnection(attempt, self._is_lower_rank, self._send_frame)
+        self._posting.submit(partial(self._connect, self._connection, pause))
+
+    def _end(self, connection: GlooConnection) -> None:
+        if connection.has_ended:
+            return
+        connection.end()
+        self._posting.submit(connection.disconnect)  # This fails the receives that are posted.
+        self.link.send(GlooEnd(connection.attempt))
+        if connection.has_carried:
+            self._backoff.succeed()
+        self._retry_at = time.monotonic() + self._backoff.fail()
+
+    # The rest runs on the two queues.
+
+    def _send_frame(self, frame: GlooFrame) -> None:
         shared(IoThread).post(partial(self.link.send, frame))
 
-    def _connect(self, host: str) -> None:
+    def _fail(self, connection: GlooConnection, error: Exception) -> None:
+        if not connection.has_ended:
+            logger.info("a private Gloo connection has failed: %s", str(error))
+            shared(IoThread).post(partial(self._end, connection))
+
+    def _connect(self, connection: GlooConnection, pause: float) -> None:
         try:
-            known = shared(_Devices).by_host
-            self._device = known.get(host) or known.setdefault(
-                host, torch_private.gloo_device(host)
-            )
-            pair = torch_private.gloo_pair(self._store, self._rank, self._device, _CONNECT_TIMEOUT)
-            self._backend = pair
-        except (RuntimeError, ValueError) as error:
-            logger.info("cannot make a private Gloo connection: %s", error)
-            self._send_frame(GlooKey(0, b""))
+            connection.connect(self._host, pause, waits_out_shortage=self._is_only_way)
+        except (RuntimeError, ValueError, MemoryError) as error:
+            self._fail(connection, error)
 
-    def _disconnect(self) -> None:
-        if self._backend is not None:
-            gloo.disconnect(self._backend, [self._peer])
-        self._sends.clear()
-        self._backend = self._device = None
-
-    def _post(self, method: str, buffer: memoryview) -> list[dist.Work]:
-        if self._backend is None:
-            raise RuntimeError("there is no connection")
-        post = getattr(self._backend, method)
-        piece = post([memory.as_tensor(buffer)], self._peer, _PIECE_TAG)
-        return [piece, post([torch.zeros(1, device=devices.CPU)], self._peer, _TRAILER_TAG)]
-
-    def _post_sends(self, key: tuple[int, int], views: list[memoryview]) -> None:
+    def _post_sends(
+        self, key: PieceKey, connection: GlooConnection, views: list[memoryview]
+    ) -> None:
         try:
-            self._sends[key] = self._post("send", _joined(views))
-        except (RuntimeError, MemoryError):
-            self._disconnect()  # This fails the peer's receive, and it answers so.
+            connection.sends[key] = _post(connection, "send", _joined(views))
+        except (RuntimeError, MemoryError) as error:
+            connection.disconnect()  # No later piece may be taken for this one.
+            self._fail(connection, error)
 
-    def _end_sends(self, key: tuple[int, int]) -> None:
-        with contextlib.suppress(RuntimeError):
-            # Had the peer answered because the connection broke, the piece might be unfinished.
-            for work in reversed(self._sends.pop(key, [])):
-                work.wait(datetime.timedelta(seconds=_CONNECT_TIMEOUT))
-
-    def _post_receives(self, piece: Piece, targets: Sequence[memoryview], done: OnPiece) -> None:
+    def _post_receives(
+        self, connection: GlooConnection, piece: Piece, targets: Sequence[memoryview], done: OnPiece
+    ) -> None:
         try:
             buffer = targets[0] if len(targets) == 1 else memory.allocate(piece.stop - piece.start)
-            works = self._post("recv", buffer)
-        except (RuntimeError, MemoryError):
+            works = _post(connection, "recv", buffer)
+        except (RuntimeError, MemoryError) as error:
+            connection.disconnect()  # No later piece may be taken for this one.
+            self._fail(connection, error)
             return shared(IoThread).post(partial(done, False))
         self._send_frame(Ready(piece.transfer, piece.start))
-        backend = self._backend
+        backend = connection.backend
 
         def wait(_: object = backend) -> None:
             try:
                 for work in reversed(works):
                     work.wait(gloo.FOREVER)
-            except RuntimeError:
+            except RuntimeError as error:
+                self._fail(connection, error)
                 return shared(IoThread).post(partial(done, False))
+            connection.has_carried = True
             if len(targets) > 1:
                 memory.copy_all(targets, [buffer])
             shared(IoThread).post(partial(done, True))
 
         self._waiting.submit(wait)
+
+
+def _post(connection: GlooConnection, method: str, buffer: memoryview) -> list[dist.Work]:
+    piece = connection.post(method, memory.as_tensor(buffer), _PIECE_TAG)
+    return [piece, connection.post(method, torch.zeros(1, device=devices.CPU), _TRAILER_TAG)]
+
+
+def _end_sends(key: PieceKey, connection: GlooConnection) -> None:
+    with contextlib.suppress(RuntimeError):
+        # Had the peer answered because the connection broke, the piece might be unfinished.
+        for work in reversed(connection.sends.pop(key, [])):
+            work.wait(_SEND_TIMEOUT)
+            connection.has_carried = True
 
 
 def _joined(views: list[memoryview]) -> memoryview:
