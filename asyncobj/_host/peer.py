@@ -1,5 +1,6 @@
 """All that passes between this rank and one other: the engine's frames, and payloads."""
 
+import asyncio
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from typing import Protocol, get_args
 
 import torch.distributed as dist
 
+from asyncobj._host.backoff import Backoff
 from asyncobj._host.link import Link, SocketLink
 from asyncobj._host.logs import Logs, Purpose
 from asyncobj._host.payloads import shared_files
@@ -77,12 +79,27 @@ class Peer:
         self._can_share_logs = isinstance(self.link, SocketLink) and self.link.is_local
         # Envelopes wait for the peer to say whether it reads the log, so that all take one way.
         self._awaiting_log: list[_Outgoing] | None = None
-        if self._can_share_logs and host.logs.offer(rank, Purpose.MESSAGES, self.link):
+        self._log_backoffs = {purpose: Backoff() for purpose in Purpose}
+        self._log_timers: dict[Purpose, asyncio.TimerHandle] = {}
+        self.offer_log(Purpose.MESSAGES)
+
+    def offer_log(self, purpose: Purpose) -> None:
+        """Offer a log, and go on doing so until the peer reads one."""
+        self._log_timers.pop(purpose, None)
+        if not self._can_share_logs:
+            return
+        if not self._host.logs.offer(self._rank, purpose, self.link):
+            self.offer_log_later(purpose)
+        elif purpose is Purpose.MESSAGES:
+            # The earlier envelopes are ahead of the offer on the link, so the peer has them all by
+            # the time that it answers, and none in the log can pass them.
             self._awaiting_log = []
 
-    def offer_sizes_log(self) -> None:
-        if self._can_share_logs:
-            self._host.logs.offer(self._rank, Purpose.SIZES, self.link)
+    def offer_log_later(self, purpose: Purpose) -> None:
+        if self._can_share_logs and purpose not in self._log_timers:
+            pause = self._log_backoffs[purpose].fail()
+            timer = self._io.loop.call_later(pause, self._io.run, self.offer_log, purpose)
+            self._log_timers[purpose] = timer
 
     def transmit(self, frame: Frame | AddressedPayload, confirm: bool) -> None:
         if isinstance(frame, AddressedPayload):
@@ -106,12 +123,8 @@ class Peer:
         except wire.WireError as error:
             self.on_lost(Loss(Cause.UNUSABLE, str(error)))
 
-    def on_full_log(self) -> None:
-        """A write to a log that the peer reads has failed, so it will get no more frames."""
-        loss = Loss(Cause.UNUSABLE, "this rank is out of memory for their log")
-        self._io.unflushed[partial(self.on_lost, loss)] = None
-
     def say_goodbye(self, exits: bool) -> None:
+        self._offer_no_more_logs()
         if isinstance(self.link, SocketLink):
             self._stop_waiting_for_log()
             self._queue_waiting()
@@ -120,6 +133,7 @@ class Peer:
 
     def close(self) -> None:
         self._is_open = False
+        self._offer_no_more_logs()
         self._host.logs.remove(self._rank)
         self.link.close()
         self._sender.close()
@@ -233,16 +247,10 @@ class Peer:
                 self._gloo().on_frame(frame)
             case link_frames.LogOffer():
                 self._host.logs.on_offer(self._rank, frame, self.link)
-            case link_frames.LogRead():
-                self._host.logs.on_read(self._rank, frame)
-                if frame.purpose == Purpose.SIZES:
-                    self._host.engine.reads_log(self._rank)
-                else:
-                    self._stop_waiting_for_log()
-            case link_frames.LogRefusal():
-                self._host.logs.on_refusal(self._rank, frame)
-                if frame.purpose == Purpose.MESSAGES:
-                    self._stop_waiting_for_log()
+            case link_frames.LogRead() if self._host.logs.is_current(self._rank, frame):
+                self._on_log_read(frame)
+            case link_frames.LogRefusal() if self._host.logs.is_current(self._rank, frame):
+                self._on_log_refusal(frame)
             case link_frames.Goodbye() if frame.exits:
                 self.on_lost(Loss(Cause.EXITED, "it has exited"))
             case link_frames.Goodbye():
@@ -253,14 +261,33 @@ class Peer:
         assert isinstance(carrier, GlooCarrier)
         return carrier
 
+    def _on_log_read(self, frame: link_frames.LogRead) -> None:
+        self._host.logs.on_read(self._rank, frame)
+        self._log_backoffs[Purpose(frame.purpose)].succeed()
+        if frame.purpose == Purpose.SIZES:
+            self._host.engine.reads_log(self._rank)
+            self._host.logs.share_sizes_log()
+        else:
+            self._stop_waiting_for_log()
+
+    def _on_log_refusal(self, frame: link_frames.LogRefusal) -> None:
+        self._host.logs.on_refusal(self._rank, frame)
+        self.offer_log_later(Purpose(frame.purpose))
+        if frame.purpose == Purpose.MESSAGES:
+            self._stop_waiting_for_log()
+
     def _append_to_log(self, envelope: frames.Envelope, confirm: bool) -> None:
-        writer = self._host.logs.message_writers[self._rank]
-        if not writer.append(envelope):
-            self.on_full_log()
-            return
-        writer.envelopes_written = envelope.number + 1
-        if confirm:
+        if not self._host.logs.append_envelope(self._rank, envelope):
+            # The peer reads the log before the link, so this passes no envelope that is in there.
+            self.link.send(envelope, confirm)
+            self.offer_log_later(Purpose.MESSAGES)
+        elif confirm:
             self.on_written(envelope)
+
+    def _offer_no_more_logs(self) -> None:
+        self._can_share_logs = False
+        for timer in self._log_timers.values():
+            timer.cancel()
 
     def _stop_waiting_for_log(self) -> None:
         waiting, self._awaiting_log = self._awaiting_log, None

@@ -25,7 +25,7 @@ from asyncobj._host.connect import listener, turns
 from asyncobj._host.connect.connector import Connector
 from asyncobj._host.control import HostControl
 from asyncobj._host.link import Link, SocketLink
-from asyncobj._host.logs import Logs
+from asyncobj._host.logs import Logs, Purpose
 from asyncobj._host.payloads import payload, shared_files
 from asyncobj._host.peer import Peer
 from asyncobj._host.polling import Polling
@@ -300,7 +300,7 @@ class HostTransport(Transport):
         linked = Peer(self, peer, lambda owner: SocketLink(owner, outcome, self.size))
         self._peers[peer] = linked
         if peer in self._local_ranks:
-            linked.offer_sizes_log()
+            linked.offer_log(Purpose.SIZES)
         for _, frame, confirm in self._backlog.pop(peer, ()):
             linked.transmit(frame, confirm)
         self.engine.linked(peer)
@@ -358,13 +358,13 @@ class HostTransport(Transport):
             self._connect(effect.peer)
 
     def _append(self, frame: Sizes) -> None:
-        assert self.logs.sizes_writer
-        if not self.logs.sizes_writer.append(frame):
-            for rank, peer in self._peers.items():
-                if rank in self._local_ranks and rank != self.rank:
-                    peer.on_full_log()
-        # A frame does not wait for ranks that are given up. If theirs have come, the call succeeds.
-        self.engine.sent(self.rank, frame)
+        if self.logs.append_sizes(frame):
+            self.engine.sent(self.rank, frame)
+            return
+        self.engine.append_failed(frame)
+        for rank, peer in self._peers.items():
+            if rank in self._local_ranks:
+                peer.offer_log_later(Purpose.SIZES)
 
     def _on_joined(self, joined: effects.Joined) -> None:
         if self._connector:
@@ -372,7 +372,7 @@ class HostTransport(Transport):
         self._local_ranks = joined.local_ranks
         for rank in joined.local_ranks:
             if rank in self._peers:
-                self._peers[rank].offer_sizes_log()
+                self._peers[rank].offer_log(Purpose.SIZES)
         # Other machines wait for a leader to relay its local ranks' frames.
         is_relaying = self.rank == joined.local_ranks[0] and len(joined.local_ranks) < self.size
         self._polling.is_allowed = not is_relaying
@@ -453,7 +453,7 @@ class HostTransport(Transport):
         while self._peers:
             self._peers.popitem()[1].close()
         self._polling.close()
-        self.logs.sizes_writer = None
+        self.logs.close()
         self._backlog.clear()
         self._calls.clear()
         self._lent.clear()

@@ -20,7 +20,7 @@ class Announcer:
         self._shared = shared
         self._effects = effects
         self._by_link: set[int] = set()  # The local ranks that do not read the log.
-        self._has_log_readers = False
+        self._by_log: set[int] = set()
         # By channel, turn and scope: a frame, and the peers that it has yet to leave for. This rank
         # itself stands for the log.
         self._unsent: dict[tuple[int, int, int], tuple[Sizes, set[int]]] = {}
@@ -30,9 +30,16 @@ class Announcer:
         self._shared.log_reaches_all = not self._by_link
 
     def on_log_reader(self, peer: int) -> None:
-        self._has_log_readers = True
+        self._by_log.add(peer)
         self._by_link.discard(peer)
         self._shared.log_reaches_all = not self._by_link
+
+    def on_failed_append(self, frame: Sizes) -> None:
+        """Every local rank needs its link until it reads a new log. Some get this frame twice."""
+        self._by_link |= self._by_log
+        self._by_log.clear()
+        self._shared.log_reaches_all = not self._by_link
+        self.announce(frame)
 
     def announce(self, frame: Sizes) -> None:
         unsent, leader = self._by_link.copy(), self._shared.senders[0]
@@ -41,7 +48,7 @@ class Announcer:
             if peer != leader:  # The leader may have to relay the other parts.
                 parts = [part for part in parts if part.dst in (peer, EVERYONE)]
             self._effects.append(Transmit(peer, frame._replace(parts=parts), confirm=True))
-        if self._has_log_readers:
+        if self._by_log:
             unsent.add(self._shared.rank)
             self._effects.append(Append(frame))
         key = frame.channel, frame.turn, frame.scope
@@ -61,6 +68,7 @@ class Announcer:
             self._file_if_sent(key)
 
     def on_lost(self, peer: int) -> None:
+        self._by_log.discard(peer)
         self._by_link.discard(peer)
         for key, (_, unsent) in self._unsent.copy().items():
             unsent.discard(peer)

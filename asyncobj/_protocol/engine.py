@@ -99,6 +99,10 @@ class Engine:
         """A local rank reads this rank's log of sizes from now on."""
         self.collectives.announcer.on_log_reader(peer)
 
+    def append_failed(self, frame: frames.Sizes) -> None:
+        """The log of sizes has not taken this frame, and will take no other."""
+        self.collectives.announcer.on_failed_append(frame)
+
     def notify(self, peer: int, topic: int, data: bytes) -> None:
         self.effects.append(Transmit(peer, frames.Notice(topic, data)))
 

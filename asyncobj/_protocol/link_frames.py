@@ -82,9 +82,13 @@ class WakeupFile(NamedTuple):
 
 
 class LogOffer(NamedTuple):
-    """Comes with a log of the sender's, which the peer may read from this offset on."""
+    """Comes with a log of the sender's, which the peer may read from this offset on.
+
+    It replaces any earlier log of that purpose. The peer's answers quote the offer's number.
+    """
 
     purpose: int
+    number: int
     offset: int
 
 
@@ -92,6 +96,7 @@ class LogRead(NamedTuple):
     """Says that the peer needs nothing before this offset of a log. The first answers the offer."""
 
     purpose: int
+    number: int
     offset: int
 
 
@@ -99,6 +104,7 @@ class LogRefusal(NamedTuple):
     """Says that the peer cannot read a log that it was offered."""
 
     purpose: int
+    number: int
 
 
 LogFrame = WakeupFile | LogOffer | LogRead | LogRefusal

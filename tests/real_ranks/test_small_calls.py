@@ -23,7 +23,7 @@ import asyncobj
 from asyncobj import Channel, DeadlineError, MismatchError, PeerLostError
 from tests.support.interrupts import each_line, raising
 from tests.support.objects import Unloadable
-from tests.support.private import count_spins, fill_logs, ignore, spin_without_limit_and_count_loads
+from tests.support.private import count_spins, ignore, spin_without_limit_and_count_loads
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
@@ -225,22 +225,6 @@ def test_a_rank_with_a_limit_on_file_sizes_does_without_a_log(rank, size):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, resource.RLIM_INFINITY))
     for step in range(30):
         assert Channel().all_gather(bytes([step]) * 100_000).wait() == [bytes([step]) * 100_000] * 3
-
-
-@on_ranks(2, fresh=True, machines="0")
-def test_a_rank_whose_log_is_full_does_not_wait_for_its_own_frame(rank, size):
-    channel = Channel(timeout=10)
-    warm_up(size)
-    if rank == 0:
-        gathered = channel.all_gather(rank)
-        channel.send("my frame is written", 1)
-        assert isinstance(gathered.exception(), PeerLostError)
-        return
-    channel.recv(0).wait()
-    fill_logs()
-    assert channel.all_gather(rank).wait() == [0, 1]
-    with pytest.raises(PeerLostError, match="out of memory"):
-        channel.barrier().wait()
 
 
 @on_ranks(2, machines="0")

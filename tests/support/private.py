@@ -18,7 +18,7 @@ from asyncobj._compat import system, torch_private
 from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
-from asyncobj._host import polling, spinning
+from asyncobj._host import backoff, link, log, polling, spinning
 from asyncobj._host.connect import addresses, directory, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
@@ -117,9 +117,8 @@ def spin_without_limit_and_count_loads():
     return loads
 
 
-def fill_logs():
-    """From now on this process has no memory for a frame in a log."""
-    system.append = lambda *_: False
+def logs():
+    return _world_transport().logs
 
 
 def is_traced(future):
