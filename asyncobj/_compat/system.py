@@ -148,9 +148,13 @@ def limits_file_sizes() -> bool:
     return resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY
 
 
-def append(descriptor: int, data: bytes) -> bool:
-    """Return whether all of `data` was written. No other thread's bytes come in between."""
-    return bool(_libc.write(descriptor, data, len(data)) == len(data))
+def append(descriptor: int, data: bytes, failures: list[int]) -> None:
+    """Write `data` with no other thread's bytes in between. If it is cut short, add to `failures`.
+
+    Both happen in one step in C, so no thread can write after a part of it without knowing so.
+    """
+    length = len(data)
+    failures.extend(filter(length.__ne__, map(_libc.write, (descriptor,), (data,), (length,))))
 
 
 def free_range(descriptor: int, start: int, stop: int) -> None:

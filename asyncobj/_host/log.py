@@ -35,14 +35,16 @@ class LogWriter:
         if system.limits_file_sizes():  # A log's length only ever grows.
             raise OSError(errno.EFBIG, "this process has a limit on the size of its files")
         self.wakeup = SharedFile(system.create_event())
-        self._is_broken = False
+        self._failures: list[int] = []
         self._needed_from: dict[int, int] = {}  # By reader.
         self._freed = 0
 
     def append(self, frame: Sizes | Envelope) -> bool:
         """Write a frame and wake the readers. After one failure, nothing more is written."""
-        if self._is_broken or not system.append(self.file.descriptor, log_format.pack(frame)):
-            self._is_broken = True
+        if not self._failures:
+            system.append(self.file.descriptor, log_format.pack(frame), self._failures)
+        # Another thread's write may have failed since the check, and no reader gets past that one.
+        if self._failures:
             return False
         system.set_event(self.wakeup.descriptor)
         return True

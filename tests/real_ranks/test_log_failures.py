@@ -42,10 +42,10 @@ def assert_logs_come_back(channel):
 
 
 @contextlib.contextmanager
-def logs_are_full():
-    """The kernel writes only the start of the next frame of sizes, as when memory runs out."""
+def logs_are_full(writer=None):
+    """The kernel writes only the start of the next frame, as when memory runs out."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    length = system.file_length(logs().sizes_writer.file.descriptor)
+    length = system.file_length((writer or logs().sizes_writer).file.descriptor)
     resource.setrlimit(resource.RLIMIT_FSIZE, (length + 20, limits[1]))
     try:
         yield
@@ -107,13 +107,14 @@ def test_calls_keep_their_order_while_logs_fail_at_random(rank, size):
     eventually(lambda: uses_only_logs(channel))
     log.FREE_BYTES = 4096  # Readers then often answer about a log that has been given up.
 
-    def write(descriptor, data, length, real=system._libc.write):
-        return real(
-            descriptor, data, chance.randrange(length) if chance.random() < 0.05 else length
-        )
+    def append(descriptor, data, failures, real=system.append):
+        if chance.random() < 0.05:
+            failures.append(0)
+            data = data[: chance.randrange(len(data))]
+        real(descriptor, data, failures)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(system._libc, "write", write)
+        patch.setattr(system, "append", append)
         for first in range(0, 600, 3):
             numbers = range(first, first + 3)
             gathers = [channel.all_gather((number, bytes(1500))) for number in numbers]
@@ -152,3 +153,27 @@ def test_a_caller_that_is_paused_while_its_log_is_replaced(rank, size):
                 gathering = channel.all_gather(number)
             assert gathering.wait() == [number] * size, at_line.where
             (barriers.pop() if barriers else other.barrier()).wait()
+            channel.barrier().wait()
+
+
+@pytest.mark.parametrize("is_outer_cut", [False, True])
+@on_ranks(1, fresh=True)
+def test_a_frame_behind_one_that_is_cut_short_does_not_count_as_written(rank, size, is_outer_cut):
+    """A second thread writes at each line of the first one's write, and one of the two fails."""
+
+    def append(number, is_cut):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limits[1], limits[1]))
+        with logs_are_full(writer) if is_cut else contextlib.nullcontext():
+            if writer.append(frames.Envelope(0, 0, number, 0, frames.Kind.INLINE, 1, b"x")):
+                written.add(number)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    for _, at_line in each_line(rank, lambda: append(1, not is_outer_cut)):
+        writer, written, read = log.LogWriter(), set(), {}
+        with at_line:
+            append(0, is_outer_cut)
+        log.LogReader(
+            0, writer.file, 0, size, lambda _, f, read=read: read.setdefault(f.number)
+        ).read()
+        assert written <= read.keys(), at_line.where
