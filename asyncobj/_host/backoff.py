@@ -7,8 +7,6 @@ import time
 
 from asyncobj._runtime.io_thread import RETRY_AFTER
 
-_MAX_PAUSE = 300.0
-
 
 class Backoff:
     """Each pause is as long as the failures have lasted so far.
@@ -27,7 +25,7 @@ class Backoff:
         if self._first_failure is None:
             self._first_failure = now
         self.failing_for = now - self._first_failure
-        return min(max(self.failing_for, RETRY_AFTER), _MAX_PAUSE)
+        return max(self.failing_for, RETRY_AFTER)
 
     def succeed(self) -> None:
         self.failing_for, self._first_failure = 0.0, None

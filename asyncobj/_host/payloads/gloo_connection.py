@@ -48,6 +48,7 @@ class _LinkStore(dist.Store):
     def __init__(self, attempt: int, send: Callable[[GlooKey], None]) -> None:
         super().__init__()
         self.incoming: queue.SimpleQueue[GlooKey | None] = queue.SimpleQueue()  # None is the end.
+        self.ended = threading.Event()
         self._attempt = attempt
         self._send = send
         self._values: dict[str, bytes] = {}
@@ -59,7 +60,7 @@ class _LinkStore(dist.Store):
     def get(self, key: str) -> bytes:
         while key not in self._values:
             frame = self.incoming.get()
-            if frame is None:
+            if frame is None or self.ended.is_set():
                 raise RuntimeError("one of the two ranks has given up")
             _, length, data = frame
             self._values[data[:length].decode()] = data[length:]
@@ -79,18 +80,17 @@ class GlooConnection:
         self._rank, self._peer = (0, 1) if is_lower_rank else (1, 0)
         self._store = _LinkStore(attempt, send)
         self._device: object = None
-        self._ended = threading.Event()
 
     @property
     def has_ended(self) -> bool:
-        return self._ended.is_set()
+        return self._store.ended.is_set()
 
     def on_key(self, frame: GlooKey) -> None:
         self._store.incoming.put(frame)
 
     def end(self) -> None:
         """Make `connect` return soon. A call to `disconnect` must follow."""
-        self._ended.set()
+        self._store.ended.set()
         self._store.incoming.put(None)
 
     def connect(self, host: str, pause: float, waits_out_shortage: bool) -> None:
@@ -121,7 +121,7 @@ class GlooConnection:
         self.backend = self._device = None
 
     def _pause(self, seconds: float) -> None:
-        if self._ended.wait(seconds):
+        if self._store.ended.wait(seconds):
             raise RuntimeError("one of the two ranks has given up")
 
     def _make_backend(self) -> Backend:
