@@ -16,9 +16,9 @@ import psutil
 from torch.distributed import HashStore, PrefixStore, Store, TCPStore
 
 from asyncobj._compat import system
-from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol.collectives import MACHINE_ID_BYTES
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 EVERY_INTERFACE = "0.0.0.0"
 

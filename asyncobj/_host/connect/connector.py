@@ -23,13 +23,13 @@ from asyncobj._host.connect import addresses, jobs, listener
 from asyncobj._host.connect.addresses import Endpoint
 from asyncobj._host.connect.directory import Directory
 from asyncobj._host.connect.listener import Hello, Listener
-from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol import wire
 from asyncobj._protocol.agreement import Cause, Loss
 from asyncobj._protocol.link_frames import Goodbye
 from asyncobj._runtime import gloo, workers
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 _DIAL_TIMEOUT = 5.0
 _GRACE = 1.0  # How long the other end's own dial gets, once this end's is hopeless.

@@ -26,10 +26,10 @@ from torch.distributed import Store, TCPStore
 
 from asyncobj._host.connect import addresses
 from asyncobj._host.connect.addresses import Endpoint
-from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._runtime import workers
 from asyncobj._runtime.io_thread import RETRY_AFTER
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncobj._host.connect import addresses
-from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._protocol import wire
 from asyncobj._protocol.requests import digest
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 ANY_GENERATION = "*" * 8
 NO_SUCH_GROUP = "0" * 32  # The answer's nonce when the listener is right but the group is not open.

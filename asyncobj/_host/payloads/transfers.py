@@ -17,7 +17,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from asyncobj._host.connect.shortage import is_shortage
 from asyncobj._host.link import Link
 from asyncobj._host.payloads import payload as payloads
 from asyncobj._host.payloads import shared_files
@@ -29,6 +28,7 @@ from asyncobj._protocol.link_frames import Abort, Answer, Manifest, Piece
 from asyncobj._protocol.requests import Content, Failure, Refusal
 from asyncobj._runtime.io_thread import RETRY_AFTER, IoThread
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 _WINDOW = 8  # The pieces in flight, which must cover the round trip of an answer.
 
