@@ -18,6 +18,7 @@ from asyncobj._protocol.frames import Frame
 from asyncobj._protocol.link_frames import LinkFrame
 from asyncobj._runtime.io_thread import IoThread
 from asyncobj._runtime.process import shared
+from asyncobj._runtime.shortage import is_shortage
 
 _BATCH_BYTES = 2**19  # The most that one system call moves, which fits the CPU's cache.
 
@@ -133,9 +134,9 @@ class SocketLink(Link):
         try:
             count = system.send(self.sock, self._batch, file.descriptor if file else None)
         except OSError as error:
-            if error.errno != errno.ETOOMANYREFS:
+            # Too many descriptors in flight is a shortage too, until the peers have read them.
+            if error.errno != errno.ETOOMANYREFS and not is_shortage(error):
                 raise
-            # The user has too many descriptors in flight, which lasts until the peers read them.
             raise BlockingIOError from None
         self._batch, self._batch_file = self._batch[count:], None
         if not self._batch:
@@ -168,6 +169,8 @@ class SocketLink(Link):
         except BlockingIOError:
             return
         except (OSError, EOFError) as error:
+            if is_shortage(error):  # The bytes are still in the socket, which stays readable.
+                return
             loss = Loss(Cause.DIED, str(error))
         except wire.WireError as error:
             loss = Loss(Cause.UNUSABLE, str(error))

@@ -1,11 +1,13 @@
-"""A shortage of descriptors or a store's error that passes must leave nothing broken."""
+"""A shortage of descriptors, memory or threads, or a store's error, must leave nothing broken."""
 
 import asyncio
 import contextlib
 import errno
 import os
 import socket
+import threading
 import time
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -18,12 +20,33 @@ from tests.support.private import (
     carriers,
     directory,
     fail_store_jobs,
+    memory,
     own_endpoint,
     service_task_set,
     socket_to,
+    system,
+    workers,
 )
 from tests.support.processes import free_port, run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
+
+
+def fail_briefly(owner, name, error):
+    """Make a function raise for 0.3 s from its next call. Return a list of when it has done so."""
+    real, failures = getattr(owner, name), []
+
+    def call(*args):
+        if failures and time.monotonic() > failures[0] + 0.3:
+            return real(*args)
+        failures.append(time.monotonic())
+        raise error
+
+    setattr(owner, name, call)
+    return failures
+
+
+def run_out_of_threads():
+    return fail_briefly(threading.Thread, "start", RuntimeError("can't start new thread"))
 
 
 def shrinks_while_short(rank, size, address):
@@ -200,3 +223,13 @@ def test_a_store_that_fails_briefly_loses_no_late_rank(rank, size):
         until("recovered")
         gathering = Channel(timeout=20).all_gather(rank)
     assert gathering.wait() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["send", "receive_local"])
+@on_ranks(2, fresh=True, machines="0")
+def test_a_link_outlasts_a_shortage_of_the_kernels_memory(rank, size, name):
+    channel = Channel(timeout=10)
+    channel.barrier().wait()
+    failures = fail_briefly(system, name, OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS)))
+    assert channel.all_gather(bytes(10**6)).wait() == [bytes(10**6)] * 2 and failures
+    dist.barrier()
