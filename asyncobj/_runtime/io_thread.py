@@ -12,11 +12,12 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from asyncobj._compat.system import Wakeup
+from asyncobj._runtime import shortage
 from asyncobj._runtime.process import logger, this_thread
 
 Event = Callable[[], object]
 
-RETRY_AFTER = 0.1  # How soon to try again what has failed for want of descriptors.
+RETRY_AFTER = 0.1  # How soon to try again what has failed in a shortage.
 
 _NAME = "asyncobj-io"
 
@@ -27,7 +28,7 @@ class User(Protocol):
 
 
 class IoThread:
-    """Other threads may call `post` and `join`, and add to `users`."""
+    """Other threads may call `post`, `retry_if_running` and `join`, and add to `users`."""
 
     loop: asyncio.AbstractEventLoop
 
@@ -45,7 +46,14 @@ class IoThread:
         if wakeup:
             wakeup.set()
         else:
-            threading.Thread(target=self._run, name=_NAME, daemon=True).start()
+            shortage.wait_out(self._start)
+
+    def retry_if_running(self, event: Event) -> None:
+        """Handle an event after the pause that a shortage is given, but start no thread for it."""
+        wakeup = self._wakeup
+        if wakeup:
+            self._inbox.append(lambda: self.loop.call_later(RETRY_AFTER, self.run, event))
+            wakeup.set()
 
     def join(self, timeout: float) -> None:
         """Wait for the thread to end, if it has no users left."""
@@ -77,6 +85,9 @@ class IoThread:
     def leave(self, user: User) -> None:
         self.users.discard(user)
         self.post(lambda: None)
+
+    def _start(self) -> None:
+        threading.Thread(target=self._run, name=_NAME, daemon=True).start()
 
     def _run(self) -> None:
         this_thread.is_the_librarys = True

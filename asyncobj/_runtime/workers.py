@@ -18,6 +18,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from asyncobj._runtime import shortage
+from asyncobj._runtime.io_thread import RETRY_AFTER, IoThread
 from asyncobj._runtime.process import logger, shared, this_thread
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class _Pool:
         self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._queues = [self.jobs, self.callbacks]  # Served in turn, so neither starves the other.
         self._running: dict[threading.Thread, float] = {}  # When each quick job began.
+        self._retry_at = -math.inf  # When the I/O thread is due to try starting a thread again.
         self._lock = threading.Lock()  # Only the workers take it.
 
     def wake_or_spawn(self) -> None:
@@ -48,10 +51,23 @@ class _Pool:
         else:
             self.spawn()
 
+    def start_thread(self) -> None:
+        threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
+
     def spawn(self) -> None:
-        # During exit, or out of threads, the job waits for a thread that exists.
-        with contextlib.suppress(RuntimeError):
-            threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
+        try:
+            self.start_thread()
+        except RuntimeError:
+            # During exit, or out of threads, the job waits for a thread that exists. But those may
+            # all be waiting for this very job.
+            if time.monotonic() >= self._retry_at:
+                self._retry_at = time.monotonic() + RETRY_AFTER
+                shared(IoThread).retry_if_running(self._retry)
+
+    def _retry(self) -> None:
+        self._retry_at = -math.inf
+        if self.blocking or any(self._queues):
+            self.wake_or_spawn()
 
     def _serve(self) -> None:
         this_thread.is_the_librarys = True
@@ -152,6 +168,9 @@ def warm() -> None:
     """Start the spare threads."""
     pool = shared(_Pool)
     pool.spare = _SPARE
+    if not _other_workers():  # Without one, nothing might ever come back to a queued job.
+        with contextlib.suppress(RuntimeError):
+            shortage.wait_out(pool.start_thread)
     for _ in range(_SPARE - len(_other_workers())):
         pool.spawn()
 

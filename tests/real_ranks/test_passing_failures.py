@@ -233,3 +233,26 @@ def test_a_link_outlasts_a_shortage_of_the_kernels_memory(rank, size, name):
     failures = fail_briefly(system, name, OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS)))
     assert channel.all_gather(bytes(10**6)).wait() == [bytes(10**6)] * 2 and failures
     dist.barrier()
+
+
+@pytest.mark.parametrize("transport", ["host", "group"])
+@pytest.mark.parametrize("has_workers", [False, True])
+@on_ranks(2, fresh=True)
+def test_a_first_call_outlasts_a_shortage_of_threads(rank, size, has_workers, transport):
+    if has_workers:
+        other = dist.new_group()
+        Channel(other, transport="group").barrier().wait()
+    if rank == 0:
+        run_out_of_threads()
+    assert Channel(transport=transport).all_gather(rank).wait(10) == [0, 1]
+
+
+@on_ranks(1, fresh=True)
+def test_a_job_that_finds_every_worker_blocked_gets_a_thread_after_a_shortage(rank, size):
+    has_run = threading.Event()
+    Channel().barrier().wait()
+    failures = run_out_of_threads()
+    for _ in range(threading.active_count()):
+        workers.submit_blocking(partial(has_run.wait))
+    workers.submit_blocking(has_run.set)
+    assert has_run.wait(10) and failures
