@@ -1,6 +1,7 @@
 """Sends and receives on the group's backend. A message is a header, then a buffer in pieces."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from asyncobj._group.header import Header, Packed, header_of, objects_of, read_h
 from asyncobj._protocol import agreement
 from asyncobj._protocol.frames import decode_text, encode_text
 from asyncobj._protocol.requests import Content, Contribution, Failure, Refusal
-from asyncobj._runtime import gloo
+from asyncobj._runtime import gloo, shortage
 
 PIECE_BYTES = 2**26  # A receiver that refuses a message drains it in pieces of this size.
 
@@ -61,7 +62,8 @@ def fetch_message(comm: Comm, call: Call, src: int) -> Fetch:
     except (RuntimeError, MemoryError):
         refusal = Refusal(header.length, out_of_memory=True)
     if refusal:
-        scratch = flat.empty(min(header.length, PIECE_BYTES), device)
+        # Pieces that stayed in the backend would be taken for the next message's header.
+        scratch = shortage.wait_out(partial(flat.empty, min(header.length, PIECE_BYTES), device))
         for start in range(0, header.length, PIECE_BYTES):
             receive(scratch[: header.length - start]).wait()
         return Fetch([], CPU, header, refusal)

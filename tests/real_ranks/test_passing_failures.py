@@ -256,3 +256,17 @@ def test_a_job_that_finds_every_worker_blocked_gets_a_thread_after_a_shortage(ra
         workers.submit_blocking(partial(has_run.wait))
     workers.submit_blocking(has_run.set)
     assert has_run.wait(10) and failures
+
+
+@on_ranks(2, fresh=True)
+def test_a_message_of_the_group_that_finds_no_memory_spoils_no_later_one(rank, size):
+    channel = Channel(transport="group", timeout=10)
+    if rank == 0:
+        for future in [channel.send(bytes(10**6), 1), channel.send("the next", 1)]:
+            future.wait()
+    else:
+        fail_briefly(memory, "allocate", MemoryError())
+        with pytest.raises(MemoryError):
+            channel.recv(0).wait()
+        assert channel.recv(0).wait() == "the next"
+    dist.barrier()
