@@ -101,7 +101,7 @@ class Callers:
         shared, request = self._shared, ticket.request
         turn = shared.commit_collective(ticket, action)
         table = shared.tables[request.context.number]
-        if not shared.log_reaches_all or turn >= table.first_refused:
+        if shared.is_closing or not shared.log_reaches_all or turn >= table.first_refused:
             return False
         frame = own_sizes(shared.rank, request, action, turn, contribution)
         writer = self._logs.sizes_writer  # There is none if no other rank is local.
@@ -120,7 +120,7 @@ class Callers:
         number = self._shared.commit_send(ticket, action)
         writer = self._logs.message_writers.get(action.peer)
         # Envelopes are read in the order of their numbers, so none may pass an earlier one.
-        if writer is None or writer.envelopes_written != number:
+        if writer is None or writer.envelopes_written != number or self._shared.is_closing:
             return False
         has_credit = ticket.credit > 0
         if not writer.append(envelope_of(call.request, action, number, contribution, has_credit)):

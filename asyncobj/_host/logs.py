@@ -148,11 +148,6 @@ class Logs:
             if offer:
                 offer.writer.remove_reader(peer)
 
-    def stop_writing(self) -> None:
-        """Callers write no more, since the links are about to end."""
-        self._shared.log_reaches_all = False
-        self.message_writers = {}
-
     def close(self) -> None:
         self.sizes_writer = self._sizes_log = None
 

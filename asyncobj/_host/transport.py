@@ -423,13 +423,15 @@ class HostTransport(Transport):
     def _begin_closing(self, exits: bool) -> None:
         if self._is_closing:
             return
+        # A caller commits and then reads this flag, and here the tickets are taken after it is set.
+        # So each frame that a caller writes is also written here, before the peers stop reading.
+        self._shared.is_closing = True
         self._catch_up()
         if self._is_open:
             self._apply()
         # Even a transport that could never open may have tasks, which must end before the loop.
         self._io.spawn(self._close(exits))
         self._is_closing = True
-        self.logs.stop_writing()
         self.control.close()
 
     async def _close(self, exits: bool) -> None:

@@ -42,7 +42,8 @@ class SharedState:
         self.changed_tables: set[Table] = set()
         self.matcher = Matcher()
         self.arrivals = Arrivals(self.matcher)
-        # These three are the engine's own.
+        # These four are the engine's own.
+        self.is_closing = False  # Whether the links are about to end.
         self.senders: Sequence[int] = ()  # Whose frames make a row whole, once it has joined.
         self.log_reaches_all = False  # Whether every local rank reads this rank's log of sizes.
         self.credit_returned: dict[int, int] = {}  # By peer, in all.
