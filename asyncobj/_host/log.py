@@ -8,6 +8,8 @@ Who may touch what: any thread may call `LogWriter.append` and `LogReader.read`.
 are for the I/O thread.
 """
 
+import contextlib
+import copy
 import errno
 import os
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from asyncobj._compat import system
 from asyncobj._host import log_format
 from asyncobj._host.payloads.shared_files import SharedFile
 from asyncobj._protocol.frames import Envelope, Sizes
+from asyncobj._protocol.wire import WireError
 
 FREE_BYTES = 2**18  # A log is freed in steps of this size.
 _READ_BYTES = 2**14
@@ -121,3 +124,14 @@ class LogReader:
             return None
         self._reported = self._confirmed
         return self._reported
+
+    def close(self) -> None:
+        """File the last frames that count. No thread files a new one after this has returned.
+
+        A waiter may be stopped between reading a frame and filing it. It then either finds that
+        frames are ignored, or has read its frame before the last reading here, and only repeats it.
+        """
+        last = copy.copy(self)
+        self._file_frame = lambda peer, frame: None
+        with contextlib.suppress(WireError):
+            last.read_to_end()

@@ -139,7 +139,11 @@ class Logs:
                 link.send(LogRead(purpose, self._accepted[peer, purpose], offset))
 
     def remove(self, peer: int) -> None:
+        """A peer is given up, and may still be writing. This may be repeated."""
         self.message_writers.pop(peer, None)
+        for readers in (self.sizes_readers, self.message_readers):
+            if peer in readers:
+                readers[peer].close()
         self.sizes_readers = _without(self.sizes_readers, peer)
         self.message_readers = _without(self.message_readers, peer)
         for purpose in Purpose:

@@ -193,6 +193,7 @@ class HostTransport(Transport):
         if self._connector and not self._is_closing:
             self._connector.note_loss(peer, loss)
         lost = self._peers.pop(peer, None)
+        self.logs.remove(peer)  # The engine counts on no frame of a lost peer's coming later.
         self.start_submitted()  # The peer may have finished a call that the engine has yet to get.
         # The news goes out first, so that the ranks downstream of a payload know why it has ended.
         self.engine.lose(peer, loss)

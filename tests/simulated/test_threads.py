@@ -231,3 +231,25 @@ def test_slow_readers_of_a_log_that_is_being_freed_miss_nothing(monkeypatch):
         assert list(filed.values()) == frames
 
     for_each_seed(run, share=0.1)
+
+
+@pytest.mark.skipif(not system.IS_LINUX, reason="only Linux has logs")
+def test_a_slow_reader_files_nothing_new_of_a_peer_that_was_given_up():
+    early, late = [Envelope(0, 0, number, 0, Kind.INLINE, 0, b"") for number in range(2)]
+
+    def is_reached(line):
+        writer, filed = log.LogWriter(), set()
+        reader = log.LogReader(0, writer.file, 0, 2, lambda _, frame: filed.add(frame))
+        writer.append(early)
+
+        def give_up():
+            reader.close()
+            assert filed == {early}
+            writer.append(late)
+
+        with AtLine(line, give_up) as at_line:
+            reader.read()
+        assert filed == {early}, at_line.where
+        return at_line.where
+
+    assert len(list(itertools.takewhile(is_reached, itertools.count()))) > 10
