@@ -16,8 +16,6 @@ import bisect
 import enum
 from collections.abc import Iterable
 
-from asyncobj._services.jobs.messages import Batch
-
 
 class Isolation(enum.Enum):
     """How an index that has failed is kept from failing others with it on its next try."""
@@ -47,28 +45,33 @@ class Ledger:
     def is_settled(self) -> bool:
         return not any(self.held.values())
 
-    def next_fresh(self, rank: int, count: int, batch_size: int) -> list[Batch]:
-        """Return the batches of up to `count` fresh indices that a rank could be granted."""
+    def next_fresh(self, rank: int, count: int) -> list[int]:
+        """Return up to `count` fresh indices that a rank could be granted."""
         if self._holds_isolated(rank):
             return []
         stop = min(self.first_fresh + count + len(self._gaps), self.length)
-        indices = [index for index in range(self.first_fresh, stop) if index not in self._gaps]
-        del indices[count:]
-        return [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
+        return [index for index in range(self.first_fresh, stop) if index not in self._gaps][:count]
 
-    def next_returned(self, rank: int, count: int, batch_size: int) -> list[Batch]:
-        """Do the same for the returned indices. The rank may have to finish its own first."""
+    def next_returned(self, rank: int, count: int, is_batched: bool) -> list[int]:
+        """Do the same for the returned indices. The rank may have to finish its own first.
+
+        Either all of them are isolated or none is. If they are to be batched, they are consecutive.
+        """
         if self._holds_isolated(rank):
             return []
-        batches: list[Batch] = []
-        for index in self.returned[:count]:
-            if self._isolation.get(index) is Isolation.OWN_RANK:
-                return batches if batches or self.held[rank] else [[index]]
-            if batches and self._may_join(index, batches[-1], batch_size):
-                batches[-1].append(index)
-            else:
-                batches.append([index])
-        return batches
+        indices = self.returned[:1]
+        isolation = self._isolation.get(indices[0])
+        if isolation is Isolation.OWN_RANK:
+            return [] if self.held[rank] else indices
+        for index in self.returned[1:count]:
+            is_apart = is_batched and index != indices[-1] + 1
+            if is_apart or self._isolation.get(index) is not isolation:
+                break
+            indices.append(index)
+        return indices
+
+    def is_isolated(self, index: int) -> bool:
+        return index in self._isolation
 
     def grant(self, rank: int, indices: list[int]) -> None:
         """`indices` are the first of those that `next_fresh` or `next_returned` has just given."""
@@ -139,10 +142,6 @@ class Ledger:
             if self.finish(rank, index):
                 return rank
         return None
-
-    def _may_join(self, index: int, batch: Batch, batch_size: int) -> bool:
-        is_isolated = index in self._isolation or batch[-1] in self._isolation
-        return len(batch) < batch_size and index == batch[-1] + 1 and not is_isolated
 
     def _holds_isolated(self, rank: int) -> bool:
         if not self._isolation:

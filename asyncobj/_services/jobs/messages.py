@@ -15,7 +15,7 @@ TO_SCHEDULER, TO_RUNNER = 0, 1  # These are tags.
 # No record names more items than this. No more are read ahead either, so no batch can be larger.
 MAX_ITEMS = 10_000
 
-Batch = list[int]  # The indices of the items for one call of the user's function.
+Batch = Sequence[int]  # The indices of the items for one call of the user's function.
 Made = tuple[int, Encoded | Problem]  # An index and its result, as a rank sends them.
 Result = tuple[int, Arrived | Problem]  # The same, as they arrive.
 
@@ -31,7 +31,7 @@ class Says(enum.IntEnum):
     STOP = 5  # A problem, which ends the job.
     BYE = 6  # This answers END or MOVE, and is the last.
     # The scheduler says these.
-    GRANT = 7  # Batches, the bytes of results that may be made, and the root's `item_timeout`.
+    GRANT = 7  # Indices, their batch size, the bytes of results allowed, the root's item_timeout.
     CANCEL = 8  # An index.
     EXPIRE = 9  # A reason to treat the calls under way as timed out, and to return all else.
     DISMISS = 10  # No item is left for this rank, though the job has not ended.

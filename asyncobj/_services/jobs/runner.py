@@ -182,9 +182,11 @@ class Runner:
             match header:
                 case [Says.END | Says.MOVE, _]:
                     return header
-                case [Says.GRANT, batches, allowance, item_timeout] if not self._parting:
+                case [Says.GRANT, indices, batch_size, allowance, item_timeout] if (
+                    not self._parting
+                ):
                     self.item_timeout = min(self._terms.item_timeout, item_timeout)
-                    self._on_grant(batches, objects, allowance)
+                    self._on_grant(tuple(indices), batch_size, objects, allowance)
                 case [Says.CANCEL, index]:
                     self._on_cancel(index)
                 case [Says.EXPIRE, reason]:
@@ -197,8 +199,11 @@ class Runner:
             self._on_change()
             del objects  # They would stay alive until the next record.
 
-    def _on_grant(self, batches: list[Batch], items: list[Arrived], allowance: float) -> None:
-        indices = list(chain.from_iterable(batches))
+    def _on_grant(
+        self, indices: tuple[int, ...], batch_size: int, items: list[Arrived], allowance: float
+    ) -> None:
+        # The cyclic collector soon ignores a tuple of numbers. Lists would set off full passes.
+        batches = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
         self.held.update(zip(indices, items, strict=True) if items else dict.fromkeys(indices))
         self.bytes_allowed = self.bytes_made + allowance
         self._granted, self._granted_at = len(batches), tasks.now()
@@ -306,7 +311,7 @@ class Runner:
         self._send_report(self._take_todo())
         for call in calls:
             self._send_report(list(drain(call.waiting)))
-        calls.sort(key=lambda call: call.indices)  # A simulation must not depend on a set's order.
+        calls.sort(key=lambda call: list(call.indices))  # A simulation must not see a set's order.
         await tasks.run_all(*[self._report_timeout(call, reason) for call in calls])
 
     async def _report_timeout(self, call: Call, reason: str) -> None:

@@ -165,7 +165,7 @@ class Function:
     def _begin(self, call: Call) -> object:
         """Load the items that are still to be run, and call the function if there are any."""
         self._runner.calls.add(call)  # This comes first, so that a cancellation is not missed.
-        indices: Batch = []
+        indices: list[int] = []
         arrived: list[Any] = []
         for index in call.indices:
             item = self._runner.held.get(index, _GONE)

@@ -163,8 +163,8 @@ class Scheduler:
             if grant:
                 del self._asks[rank]
                 self._progressed_at = tasks.now()
-                header = [Says.GRANT, grant.batches, grant.allowance, self._terms.item_timeout]
-                self._say(rank, header, grant.items)
+                fields = grant.indices, grant.batch_size, grant.allowance, self._terms.item_timeout
+                self._say(rank, [Says.GRANT, *fields], grant.items)
 
     # Listening
 

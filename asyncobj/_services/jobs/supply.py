@@ -3,19 +3,21 @@
 Who may touch what: all of this is for the thread that runs the loop.
 """
 
+import bisect
 import math
-from itertools import chain
+from itertools import accumulate
 from typing import NamedTuple
 
 from asyncobj._protocol.requests import Encoded
 from asyncobj._services import records, tasks
 from asyncobj._services.jobs.backlog import Backlog
 from asyncobj._services.jobs.ledger import Ledger
-from asyncobj._services.jobs.messages import Ask, Batch, Terms
+from asyncobj._services.jobs.messages import Ask, Terms
 
 
 class Grant(NamedTuple):
-    batches: list[Batch]
+    indices: list[int]
+    batch_size: int
     items: list[Encoded]  # This is empty unless items travel.
     allowance: float  # The bytes of results that the rank may make of them.
 
@@ -78,17 +80,20 @@ class Supply:
     def grant(self, rank: int, ask: Ask) -> Grant | None:
         """Let a rank hold some indices, if any suit it. `has_indices` must be true."""
         allowance = self._backlog.allowance_for(rank, self._ledger.held)
-        batches = self._choose(rank, ask, allowance)
-        if not batches:
+        indices = self._choose(rank, ask, allowance)
+        if not indices:
             return None
-        indices = list(chain.from_iterable(batches))
+        batch_size = 1 if self._ledger.is_isolated(indices[0]) else ask.batch_size
+        items = [self.items[index] for index in indices] if self.items else []
+        if items and not self._terms.chunksize:
+            count = _count_for_one_message(items, batch_size)
+            del indices[count:], items[count:]
         self._ledger.grant(rank, indices)
         self._backlog.promise(rank, allowance)
         self._filling_since = tasks.now()
-        items = [self.items[index] for index in indices] if self.items else []
-        return Grant(batches, items, allowance)
+        return Grant(indices, batch_size, items, allowance)
 
-    def _choose(self, rank: int, ask: Ask, allowance: float) -> list[Batch]:
+    def _choose(self, rank: int, ask: Ask, allowance: float) -> list[int]:
         ledger, batch_size = self._ledger, ask.batch_size
         wanted = min(ask.wanted, self._backlog.count_within(allowance))
         if self.has_all and not self._terms.chunksize:  # Small last grants end together.
@@ -96,21 +101,15 @@ class Supply:
             wanted = min(wanted, left / (2 * len(ledger.held)))
         count = max(1, math.ceil(wanted / batch_size)) * batch_size
         if ledger.returned:
-            batches = ledger.next_returned(rank, count, batch_size)
-        else:
-            batches = ledger.next_fresh(rank, count, batch_size)
-            if batches and len(batches[-1]) < batch_size and self.time_left_to_fill():
-                batches.pop()
-        if self.items and not self._terms.chunksize:
-            return self._within_one_message(batches)
-        return batches
+            return ledger.next_returned(rank, count, is_batched=batch_size > 1)
+        indices = ledger.next_fresh(rank, count)
+        if self.time_left_to_fill():  # Only full batches go.
+            del indices[len(indices) - len(indices) % batch_size :]
+        return indices
 
-    def _within_one_message(self, batches: list[Batch]) -> list[Batch]:
-        """Large items go a batch at a time, since those that are returned must travel again."""
-        nbytes = 0
-        for count, batch in enumerate(batches, start=1):
-            for index in batch:
-                nbytes += records.size_of(self.items[index])
-            if nbytes >= records.BATCH_BYTES:
-                return batches[:count]
-        return batches
+
+def _count_for_one_message(items: list[Encoded], batch_size: int) -> int:
+    """Large items go a batch at a time, since those that are returned must travel again."""
+    totals = list(accumulate(map(records.size_of, items)))
+    fitting = bisect.bisect_left(totals, records.BATCH_BYTES)
+    return (fitting // batch_size + 1) * batch_size
