@@ -18,7 +18,6 @@ from asyncobj._services.jobs.messages import Start, Terms
 from asyncobj._services.jobs.problems import Kind, Problem
 from asyncobj._services.jobs.runner import Runner, drain
 from asyncobj._services.jobs.scheduler import Scheduler
-from asyncobj._services.records import size_of
 from tests.simulated.seeds import for_each_seed, random_simulation
 from tests.support.simulated_services import Loop, Port
 from tests.support.simulator import Call, Payload
@@ -270,20 +269,21 @@ class Job:
 
     async def _collect(self):
         """Take results as the root's loop does, and give each one's room back in its turn."""
-        root, backlog, early, turn = self.root, self.root.scheduler.backlog, {}, 0
+        root, backlog, turn = self.root, self.root.scheduler.backlog, 0
         while True:
-            for index, result in drain(backlog.results):
-                assert index not in self.results and index not in self.cancelled
-                self.results[index] = early[index] = result
-            self._check_bound(early)
-            while turn in self.results or turn in self.cancelled:
+            assert not self.cancelled & backlog.results.keys()
+            self._check_bound(backlog.results)
+            while turn in backlog.results or turn in self.results or turn in self.cancelled:
                 turn += 1
-            for index in [index for index in early if index < turn or not self.is_ordered]:
-                backlog.bytes_taken += size_of(early.pop(index))
+            for index in list(backlog.results):
+                assert index not in self.results
+                if index < turn or not self.is_ordered:
+                    self.results[index] = backlog.take(index)
             backlog.awaited = turn if self.is_ordered else None
             if backlog.is_full:
                 root.scheduler.wake()
             if root.runner.has_ended:
+                self.results.update(backlog.take_all())
                 return
             if len(self.results) == self.terms.length:
                 root.scheduler.end(None)

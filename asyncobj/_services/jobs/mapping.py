@@ -3,8 +3,7 @@
 Who may touch what: the list of results belongs to that worker until the future has it.
 """
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -71,7 +70,7 @@ def _collect_on_root(job: Job, progress: Progress | None, result: Promise) -> No
         job.opening.wait()
         with job.opening.caller.on_stream():
             while missing and not job.ended.outcome:
-                arrived = _wait_for_results(job, job.scheduler.backlog.results)
+                arrived = _wait_for_results(job, job.scheduler.backlog.take_all)
                 for index, content in arrived:
                     value = job.load(index, content)
                     if forwarder:
@@ -95,7 +94,7 @@ def _collect_forwarded(job: Job, result: Promise) -> None:
     failure: BaseException | None = None
     with job.opening.caller.on_stream():
         while True:
-            arrived = _wait_for_results(job, job.runner.forwarded)
+            arrived = _wait_for_results(job, partial(drain, job.runner.forwarded))
             if not arrived:
                 break
             try:
@@ -110,11 +109,11 @@ def _collect_forwarded(job: Job, result: Promise) -> None:
         _conclude(job, values, result)
 
 
-def _wait_for_results(job: Job, results: deque[Result]) -> list[Result]:
+def _wait_for_results(job: Job, take: Callable[[], Iterable[Result]]) -> list[Result]:
     """Return none only once the job has ended."""
     while True:
         change, has_ended = job.changes.next, job.ended.outcome
-        arrived = list(drain(results))
+        arrived = list(take())
         if arrived or has_ended:
             return arrived
         change.wait()

@@ -112,6 +112,7 @@ class Scheduler:
 
     def cancel(self, index: int) -> None:
         self._supply.items.pop(index, None)
+        self.backlog.discard(index)
         holder = self.ledger.cancel(index)
         if holder is not None and not self._last_record:
             self._say(holder, [Says.CANCEL, index])

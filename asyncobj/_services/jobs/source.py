@@ -85,6 +85,10 @@ class Source:
             self._wake()
         return True
 
+    def is_closed(self, index: int) -> bool:
+        # The reader opens an index and then counts it, so the count must be looked at first.
+        return index < self.count and index not in self.open
+
     def cancel(self, index: int) -> bool:
         """Return whether the index was open, or may yet be read."""
         if index >= self.count:

@@ -17,7 +17,6 @@ from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
 from asyncobj._services.jobs.source import LEAVE_WAIT, Source
-from asyncobj._services.records import Arrived, size_of
 from asyncobj._services.waiting import done_within
 
 S = TypeVar("S")
@@ -43,8 +42,6 @@ class Streaming:
         self._items = items if job.is_root else None
         self._ordered = ordered
         self._concurrency = concurrency
-        self._early: dict[int, Arrived | Problem] = {}  # The results that wait for their turn.
-        self._next_index = 0
         if ordered:
             job.scheduler.backlog.awaited = 0
         self._tasks: list[asyncio.Task[None]] = []
@@ -174,57 +171,24 @@ class Streaming:
             self._job.stop(RuntimeError("a task of imap's was cancelled, or items was"))
 
     def _take_result(self) -> tuple[int, Any] | None:
-        job = self._job
+        job, source, backlog = self._job, self._source, self._job.scheduler.backlog
         while job.is_root and not self._is_finished:
-            index = self._find_next() if self._ordered else self._find_any()
+            index = backlog.awaited if self._ordered else backlog.oldest()
             if index is None:
                 return None
-            result = self._remove(index)
-            # This fails if another thread has just cancelled the index.
-            if self._source.close(index):
+            result = backlog.take(index)
+            if result is None and not source.is_closed(index):
+                return None
+            # The index has its result or has been cancelled, so its turn is over.
+            if self._ordered:
+                backlog.awaited = index + 1
+            if backlog.is_full:
+                job.post(job.scheduler.wake)
+            # The closing fails if another thread has just cancelled the index.
+            if result is not None and source.close(index):
                 value = job.load(index, result)
                 return index, job.error_for(value) if type(value) is Problem else value
         return None
-
-    def _find_any(self) -> int | None:
-        """Return an index whose result is now in `_early`, if any has come."""
-        try:
-            index, result = self._job.scheduler.backlog.results.popleft()
-        except IndexError:
-            return None
-        self._early[index] = result
-        return index
-
-    def _find_next(self) -> int | None:
-        """Do the same for the next index in order. Those that were cancelled have no turn."""
-        source, early = self._source, self._early
-        while self._next_index not in early:
-            if self._next_index < source.count and self._next_index not in source.open:
-                self._advance()
-                continue
-            index = self._find_any()
-            if index is None:
-                return None
-            if index < self._next_index:  # It has come in spite of its cancellation.
-                self._remove(index)
-        index = self._next_index
-        self._advance()
-        return index
-
-    def _advance(self) -> None:
-        self._next_index += 1
-        backlog = self._job.scheduler.backlog
-        backlog.awaited = self._next_index
-        if backlog.is_full:
-            self._job.post(self._job.scheduler.wake)
-
-    def _remove(self, index: int) -> Arrived | Problem:
-        result = self._early.pop(index)
-        backlog = self._job.scheduler.backlog
-        backlog.bytes_taken += size_of(result)
-        if backlog.is_full:
-            self._job.post(self._job.scheduler.wake)
-        return result
 
     def _finish(self, stop: type[Exception]) -> BaseException:
         """Return what to raise now that no result is left."""
@@ -253,7 +217,6 @@ class Streaming:
         self._is_finished = True
         while self._finalizers:  # Through an error's traceback they would keep themselves alive.
             self._finalizers.pop().detach()
-        self._early.clear()
         self._job.scheduler.backlog.results.clear()
         while self._tasks:
             task = self._tasks.pop()
