@@ -4,10 +4,10 @@ import dataclasses
 from typing import cast
 
 from asyncobj._call.call import Call
-from asyncobj._call.loading import Unpickling, load_plain
+from asyncobj._call.loading import Unpickling
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._call.results import Into, Objects
-from asyncobj._codec import inline
+from asyncobj._codec import inline, load
 from asyncobj._compat import devices
 from asyncobj._protocol.requests import Encoded, Send
 
@@ -16,21 +16,25 @@ class Coder:
     def __init__(self, opening: Call) -> None:
         self._opening = opening
         self._options = dataclasses.replace(opening.options, copy=True)
+        # Built-in data up to this size needs no call, which would take many times longer.
+        limit = min(self._options.context.max_bytes, load.LARGE_PICKLE)
+        self._max_plain_bytes = 0 if self._options.weights_only else limit
 
     def encode(self, obj: object) -> Encoded:
         """Capture an object, which may then be sent any number of times."""
-        scalar = None if self._options.weights_only else inline.dump_scalar(obj)
-        if scalar and len(scalar) <= self._options.context.max_bytes:
+        scalar = inline.dump_scalar(obj)
+        if scalar and len(scalar) <= self._max_plain_bytes:
             return scalar
         return self._call(self._opening.caller).encode({0: obj})[0]
 
     def decode(self, arrived: Encoded | Exception) -> object:
         """Load an object, which this thread's streams may then use."""
+        if type(arrived) is bytes and len(arrived) <= self._max_plain_bytes:
+            plain = inline.load_plain(arrived)
+            if plain is not inline.NOT_PLAIN:
+                return plain
         if isinstance(arrived, Exception):
             raise arrived
-        plain = load_plain({0: arrived}, self._options)
-        if plain is not None:
-            return plain[0]
         loaded = Promise()
         loaded.settle(self.load(arrived, self._opening.caller))
         return loaded.read()
