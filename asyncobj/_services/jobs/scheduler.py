@@ -89,7 +89,7 @@ class Scheduler:
     # The root's program calls these.
 
     def add(
-        self, items: Iterable[Encoded | Problem | None], fill_time: float, needed: int | None = None
+        self, items: list[Encoded | Problem | None], fill_time: float, needed: int | None = None
     ) -> None:
         """Add the next items of an imap. None stands for one that has been cancelled.
 
@@ -98,11 +98,14 @@ class Scheduler:
         if self._last_record:
             return
         self._supply.expect_more(fill_time, needed)
-        for item in items:
-            if isinstance(item, Problem):
-                self._fail_item(self._supply.add(None), item)
+        for index, item in zip(self._supply.add_indices(len(items)), items, strict=True):
+            if item is None:
+                self.ledger.cancel(index)
+            elif isinstance(item, Problem):
+                self.ledger.cancel(index)
+                self._fail_item(index, item)
             else:
-                self._supply.add(item)
+                self._supply.items[index] = item
         self.wake()
 
     def add_no_more(self, problem: Problem | None) -> None:

@@ -33,17 +33,13 @@ class Supply:
         self._ledger = ledger
         self._backlog = backlog
 
-    def add(self, item: Encoded | None) -> int:
-        """Return the next index, which is never granted if it has no item."""
-        ledger, index = self._ledger, self._ledger.length
+    def add_indices(self, count: int) -> range:
+        """Return the next indices. The caller gives each its item, or cancels it in the ledger."""
+        ledger = self._ledger
         if not ledger.fresh_count:
             self._filling_since = tasks.now()
-        ledger.length += 1
-        if item is None:
-            ledger.cancel(index)
-        else:
-            self.items[index] = item
-        return index
+        ledger.length += count
+        return range(ledger.length - count, ledger.length)
 
     def expect_more(self, fill_time: float, needed: int | None) -> None:
         """A batch that is not full may wait `fill_time` for more items.
