@@ -3,7 +3,7 @@
 import enum
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from asyncobj._protocol.requests import Encoded
@@ -73,7 +73,7 @@ class Parcel(NamedTuple):
     """The results that share one record. A failed item's object is its problem."""
 
     indices: list[int]
-    failed: list[int]
+    failed: list[int]  # These are places in the other two lists.
     objects: list[Encoded]
 
 
@@ -90,17 +90,17 @@ def pack(results: Iterable[Made]) -> list[Parcel]:
                 parcels.append(parcel)
             nbytes = 0
         nbytes += size
+        if content is not result:
+            parcel.failed.append(len(parcel.indices))
         parcel.indices.append(index)
         parcel.objects.append(content)
-        if content is not result:
-            parcel.failed.append(index)
     return parcels
 
 
-def unpack(indices: list[int], failed: list[int], objects: list[Arrived]) -> Iterator[Result]:
-    failures = set(failed)
-    for index, content in zip(indices, objects, strict=True):
-        if index in failures and isinstance(content, bytes):
-            yield index, Problem(*json.loads(content))
-        else:
-            yield index, content
+def unpack(indices: list[int], failed: list[int], objects: list[Arrived]) -> list[Result]:
+    results: list[Result] = list(zip(indices, objects, strict=True))
+    for place in failed:
+        content = objects[place]
+        if isinstance(content, bytes):
+            results[place] = indices[place], Problem(*json.loads(content))
+    return results

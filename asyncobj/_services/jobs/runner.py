@@ -195,7 +195,7 @@ class Runner:
                 case [Says.DISMISS]:
                     self.is_dismissed = True
                 case [Says.RESULTS, indices, failed]:
-                    self.forwarded.extend(list(messages.unpack(indices, failed, objects)))
+                    self.forwarded.extend(messages.unpack(indices, failed, objects))
             self._on_change()
             del objects  # They would stay alive until the next record.
 
