@@ -1,6 +1,7 @@
 """Starts the ranks for each suite and prints a table. See docs/performance.md for the method."""
 
 import argparse
+import gc
 import importlib.util
 import json
 import multiprocessing
@@ -123,6 +124,9 @@ def launch_with_mpi(link, size, one_rank):
 
 
 def launch_by_fork(args, suite, size):
+    # Otherwise each rank's first collections would touch the young objects that it has inherited,
+    # and so copy their pages, in the midst of whatever is being timed.
+    gc.collect()
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run_rank, args=(args, suite, r, size)) for r in range(size)]
     for process in ranks:
