@@ -1,6 +1,9 @@
-"""The one private name of the interpreter's that the library reads. It has a test."""
+"""The private names of the interpreter's that the library uses. Each has a test."""
 
+import asyncio
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 _bootstrap: Any = importlib._bootstrap
@@ -14,3 +17,21 @@ def is_importing(thread_id: int) -> bool:
     """
     locks = [reference() for reference in _bootstrap._module_locks.copy().values()]
     return any(lock is not None and lock.owner == thread_id for lock in locks)
+
+
+@contextlib.contextmanager
+def as_current_task(task: "asyncio.Task[Any]") -> Iterator[None]:
+    """Make a waiting task of the running loop the current one, for a block that does not await.
+
+    asyncio documents these two functions for other implementations of tasks.
+    """
+    loop, outer = task.get_loop(), asyncio.current_task()
+    if outer:
+        asyncio._leave_task(loop, outer)
+    asyncio._enter_task(loop, task)
+    try:
+        yield
+    finally:
+        asyncio._leave_task(loop, task)
+        if outer:
+            asyncio._enter_task(loop, outer)

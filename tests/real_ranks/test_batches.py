@@ -1,6 +1,8 @@
 """`batch_size`, what an item's error says, and the bounds on memory, for map and imap."""
 
 import asyncio
+import contextlib
+import contextvars
 import gc
 import itertools
 import pickle
@@ -360,6 +362,56 @@ def test_a_generator_can_be_closed_after_the_loop(rank, size, how):
     items.close()
     assert closed == ([] if rank else [threading.current_thread()])
     assert_in_step()
+
+
+@pytest.mark.parametrize("how", ["break", "raise"])
+@pytest.mark.parametrize("waits_in", ["queue", "sleep", "yield"])
+@on_ranks(2)
+async def test_an_async_generator_can_be_closed_directly_after_the_loop(rank, size, how, waits_in):
+    closed, setting = [], contextvars.ContextVar("setting")
+
+    async def generate():
+        token = setting.set(1)
+        try:
+            while True:
+                yield 0
+                if waits_in != "yield":
+                    await (asyncio.Queue().get() if waits_in == "queue" else asyncio.sleep(0))
+        except asyncio.CancelledError:
+            setting.reset(token)  # This raises in any other context.
+            raise
+        finally:
+            closed.append(waits_in)
+
+    own_task = asyncio.current_task()
+    with contextlib.suppress(LookupError):
+        async with contextlib.aclosing(generate()) as items:
+            async for _ in Channel().imap(abs, items):
+                if how == "raise":
+                    raise LookupError
+                break
+    assert closed == ([] if rank else [waits_in]) and asyncio.current_task() is own_task
+    await Channel().barrier()
+
+
+@on_ranks(1)
+async def test_an_async_generators_clean_up_runs_to_its_end_in_its_own_task(rank, size):
+    tasks, has_ended = [], asyncio.Event()
+
+    async def generate():
+        tasks.append(asyncio.current_task())
+        try:
+            yield 0
+            await asyncio.Event().wait()
+        finally:
+            tasks.append(asyncio.current_task())
+            await asyncio.sleep(0.01)
+            has_ended.set()
+
+    async for _ in Channel().imap(abs, generate()):
+        break
+    await asyncio.wait_for(has_ended.wait(), 20)
+    assert tasks[0] is tasks[1] is not asyncio.current_task()
 
 
 @on_ranks(1)

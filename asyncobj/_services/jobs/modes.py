@@ -1,9 +1,8 @@
 """Torch's grad, inference and autocast modes belong to a thread. This takes them somewhere else."""
 
 import contextlib
-import types
-from collections.abc import Coroutine, Generator, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -40,19 +39,3 @@ class Modes(NamedTuple):
                 if (kind, dtype, is_on) not in outer.autocasts:
                     stack.enter_context(torch.autocast(kind, dtype, is_on, self.caches_casts))
             yield
-
-    @types.coroutine
-    def run(self, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, None, None]:
-        """Await a coroutine in these modes. The loop's other tasks keep theirs while it waits."""
-        error: BaseException | None = None
-        while True:
-            try:
-                with self.applied():
-                    awaited = coroutine.send(None) if error is None else coroutine.throw(error)
-            except StopIteration:
-                return
-            try:
-                error = None
-                yield awaited
-            except BaseException as thrown:
-                error = thrown

@@ -27,6 +27,7 @@ from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import MAX_ITEMS
 from asyncobj._services.jobs.modes import Modes
 from asyncobj._services.jobs.problems import Problem
+from asyncobj._services.jobs.reading_task import ReadingTask
 from asyncobj._services.jobs.runner import drain
 from asyncobj._services.records import size_of
 from asyncobj._services.waiting import done_within
@@ -72,8 +73,8 @@ class Source:
         self._job.opening.session.exit_callbacks[self] = self._join_at_exit
         self._thread.start()
 
-    async def read_in_task(self, items: AsyncIterable[object]) -> None:
-        await self._modes.run(self._read_async(items))
+    def read_in_task(self, items: AsyncIterable[object]) -> ReadingTask:
+        return ReadingTask(self._read_async(items), self._modes)
 
     def close(self, index: int) -> bool:
         """Return whether the index was open, and make room for more."""

@@ -9,6 +9,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from asyncobj._call.promise import call_on
@@ -44,7 +45,8 @@ class Streaming:
         self._concurrency = concurrency
         if ordered:
             job.scheduler.backlog.awaited = 0
-        self._tasks: list[asyncio.Task[None]] = []
+        # Each task has a function by which any thread may cancel it.
+        self._tasks: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._finalizers: list[weakref.finalize[Any, Any]] = []
         self._has_begun = self._is_finished = self._has_left = False
         job.open(at_exit=self._leave_at_exit)
@@ -91,8 +93,7 @@ class Streaming:
                 await done_within(change)
             if not job.is_root:  # Each finishes the item in hand, which the runner no longer times.
                 await self._wait_for_tasks(job.runner.item_timeout)
-            for task in self._tasks:
-                call_on(task.get_loop(), task.cancel)
+            self._cancel_tasks()
             await self._wait_for_tasks(LEAVE_WAIT)  # The program can then close its generator.
         except (asyncio.CancelledError, GeneratorExit):
             if iterator is None:  # The exception's traceback may keep the loop's iterator alive.
@@ -143,22 +144,27 @@ class Streaming:
         if self._job.opening.outcome.failed or self._is_finished:
             return
         if loop and isinstance(items, AsyncIterable):
-            self._start_task(self._source.read_in_task(items))
+            reading = self._source.read_in_task(items)
+            self._watch_task(reading.task, reading.cancel)
         elif isinstance(items, AsyncIterable) and not isinstance(items, Iterable):
             raise TypeError("items is an async iterable; write `async for` to iterate the imap")
         elif items is not None:
             self._source.read_on_thread(items)
         if loop and self._function:
             for _ in range(self._concurrency):
-                self._start_task(self._function.run_all())
+                task = loop.create_task(self._function.run_all())
+                self._watch_task(task, partial(call_on, loop, task.cancel))
 
-    def _start_task(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(coroutine)
-        self._tasks.append(task)
+    def _watch_task(self, task: "asyncio.Task[None]", cancel: Callable[[], object]) -> None:
+        self._tasks[task] = cancel
         task.add_done_callback(self._on_task_done)
 
+    def _cancel_tasks(self) -> None:
+        for cancel in self._tasks.copy().values():
+            cancel()
+
     async def _wait_for_tasks(self, limit: float) -> None:
-        running = [task for task in self._tasks if not task.done()]
+        running = [task for task in self._tasks.copy() if not task.done()]
         if running:
             await asyncio.wait(running, timeout=limit)
 
@@ -218,10 +224,9 @@ class Streaming:
         while self._finalizers:  # Through an error's traceback they would keep themselves alive.
             self._finalizers.pop().detach()
         self._job.scheduler.backlog.results.clear()
-        while self._tasks:
-            task = self._tasks.pop()
-            call_on(task.get_loop(), task.cancel)
         self._source.stop()
+        self._cancel_tasks()
+        self._tasks.clear()
 
     def _leave_at_exit(self) -> None:
         if not self._job.ended.outcome:
