@@ -168,7 +168,6 @@ def channels_with_limits():
 
 def is_scheduling():
     """Return whether any job of this process, or any call, has yet to be freed."""
-    # A collection holds the GIL for half a second, which would starve a job that is still ending.
     if _world_transport().pending or service_tasks() > 0:
         return True
     gc.collect()
