@@ -10,12 +10,15 @@ the setting and put it back later. The work is therefore given as iterators over
 Running those executes no bytecode, and so the interpreter does not change threads.
 """
 
+import asyncio
 import gc
+import inspect
 import operator
 import sys
 from collections.abc import Iterator
 from itertools import chain, compress, starmap
 from types import CodeType, FrameType
+from typing import Any
 
 Stack = list[tuple[CodeType, int]]  # With line numbers, the most recent call first.
 
@@ -43,6 +46,22 @@ def all_stacks() -> dict[int, Stack]:
         newest.clear()
         frames.clear()
         callers.clear()
+
+
+def waiting_stack(task: "asyncio.Task[Any]") -> Stack:
+    """Return the coroutines that a task is waiting in, or none if it is running or has ended.
+
+    Such a task is on no thread's stack, and its own `get_stack` gives only the outermost frame.
+    """
+    stack: Stack = []
+    awaited: Any = task.get_coro()
+    while inspect.iscoroutine(awaited) and not awaited.cr_running:
+        frame: FrameType | None = awaited.cr_frame
+        if frame is None:
+            break
+        stack.append((frame.f_code, frame.f_lineno))
+        awaited = awaited.cr_await
+    return stack[::-1]
 
 
 def _run_with_collector_off(steps: Iterator[object]) -> None:

@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch.distributed as dist
@@ -95,8 +94,7 @@ class Rank:
         stack = snapshot.all_stacks().get(self._thread.ident, [])[::-1]
         task = self._task
         if task is not None:
-            # A task that is waiting is on no thread's stack.
-            stack = _awaiting(task.get_coro()) or stack
+            stack = snapshot.waiting_stack(task)[::-1] or stack
         frames = [
             traceback.FrameSummary(code.co_filename, line, code.co_name)
             for code, line in stack
@@ -150,18 +148,6 @@ def _end_session(session: Session, why: str, at_fault: list[int]) -> None:
     session.transport.control.run(partial(session.revoke, "", why, lost), _do_nothing)
     # With its connections open, the rank could call `shrink` and go on with a new channel.
     session.transport.begin_closing(linger=0, exits=False)
-
-
-def _awaiting(coroutine: Any) -> list[tuple[CodeType, int]]:
-    """Return the chain of coroutines that a suspended one is waiting in, outermost first."""
-    stack = []
-    while inspect.iscoroutine(coroutine) and not coroutine.cr_running:
-        frame = coroutine.cr_frame
-        if frame is None:
-            break
-        stack.append((frame.f_code, frame.f_lineno))
-        coroutine = coroutine.cr_await
-    return stack
 
 
 def _do_nothing() -> None:

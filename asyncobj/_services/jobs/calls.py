@@ -10,12 +10,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable
-from types import FrameType
-from typing import Any
 
 from asyncobj._call.promise import Promise, call_on
 from asyncobj._runtime.call_site import NOT_USER_CODE
-from asyncobj._runtime.snapshot import Stack, all_stacks
+from asyncobj._runtime.snapshot import Stack, all_stacks, waiting_stack
 from asyncobj._services import tasks
 from asyncobj._services.jobs.messages import Batch
 
@@ -62,7 +60,7 @@ class Call:
     async def where(self) -> str:
         task, answer = self._task, Promise()
         if task:  # Only its own thread can read a coroutine's frames safely.
-            call_on(task.get_loop(), lambda: answer.succeed(_describe(_stack_of(task))))
+            call_on(task.get_loop(), lambda: answer.succeed(_describe(waiting_stack(task))))
             await asyncio.wait([tasks.when_done(answer)], timeout=_LOOP_ANSWER_TIME)
         if answer.outcome:
             return str(answer.outcome.value)
@@ -71,18 +69,6 @@ class Call:
 
 async def _await(awaitable: Awaitable[object]) -> object:
     return await awaitable
-
-
-def _stack_of(task: "asyncio.Task[object]") -> Stack:
-    """Follow the awaits. The task's own `get_stack` gives only the outermost frame."""
-    stack: Stack = []
-    awaited: Any = task.get_coro()
-    while inspect.iscoroutine(awaited):
-        frame: FrameType | None = awaited.cr_frame
-        if frame:
-            stack.insert(0, (frame.f_code, frame.f_lineno))
-        awaited = awaited.cr_await
-    return stack
 
 
 def _describe(stack: Stack) -> str:
