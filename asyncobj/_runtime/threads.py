@@ -1,8 +1,10 @@
 """Where this process's threads are, as text. It holds no variable's value.
 
-No source file is read either, since a file system that hangs would then stop the I/O thread.
+No source file is read unless the caller asks, since a file system that hangs would then stop the
+I/O thread.
 """
 
+import linecache
 import os
 import threading
 
@@ -13,6 +15,7 @@ from asyncobj._runtime.snapshot import Stack, all_stacks
 
 _INSTALLED = ("<", os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(torch.__file__)))
 _LAST_FRAMES = 4
+_MAX_USER_FRAMES = 20
 _MAX_FRAMES = 100
 
 
@@ -38,14 +41,23 @@ def describe_all() -> str:
     )
 
 
+def describe_user_frames(stack: Stack, with_source: bool = False) -> str:
+    """Return the last of a stack's frames that are not this library's."""
+    users = [entry for entry in stack if not entry[0].co_filename.startswith(NOT_USER_CODE)]
+    return _text(users[:_MAX_USER_FRAMES], with_source)
+
+
 def _shorten(stack: Stack) -> Stack:
     """Of the frames inside a call of this library's, keep only the one that names the call."""
     inside = [code.co_filename.startswith(NOT_USER_CODE) for code, _ in stack] + [False]
     return [entry for at, entry in enumerate(stack) if not (inside[at] and inside[at + 1])]
 
 
-def _text(stack: Stack) -> str:
-    return "".join(
-        f'  File "{code.co_filename}", line {line}, in {code.co_name}\n'
-        for code, line in reversed(stack)
-    )
+def _text(stack: Stack, with_source: bool = False) -> str:
+    lines = []
+    for code, number in reversed(stack):
+        lines.append(f'  File "{code.co_filename}", line {number}, in {code.co_name}\n')
+        source = linecache.getline(code.co_filename, number or 0).strip() if with_source else ""
+        if source:
+            lines.append(f"    {source}\n")
+    return "".join(lines)

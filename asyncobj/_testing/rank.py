@@ -11,7 +11,6 @@ import inspect
 import math
 import queue
 import threading
-import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,10 +22,9 @@ from asyncobj._api import sessions
 from asyncobj._api.channel import Channel, close
 from asyncobj._call.session import Session
 from asyncobj._compat import torch_private
-from asyncobj._runtime import gloo, snapshot
-from asyncobj._runtime.call_site import NOT_USER_CODE
+from asyncobj._runtime import gloo, snapshot, threads
 
-_MAX_FRAMES = 20
+_MAX_LISTED = 20
 
 
 def connect_groups(size: int, timeout: float) -> list[dist.ProcessGroup]:
@@ -91,18 +89,14 @@ class Rank:
     def describe(self) -> str:
         """Say where this rank is, and which calls it has pending."""
         assert self._thread and self._thread.ident
-        stack = snapshot.all_stacks().get(self._thread.ident, [])[::-1]
+        stack = snapshot.all_stacks().get(self._thread.ident, [])
         task = self._task
         if task is not None:
-            stack = snapshot.waiting_stack(task)[::-1] or stack
-        frames = [
-            traceback.FrameSummary(code.co_filename, line, code.co_name)
-            for code, line in stack
-            if not code.co_filename.startswith((*NOT_USER_CODE, threading.__file__))
-        ]
-        text = "".join(traceback.format_list(frames[-_MAX_FRAMES:]))
+            stack = snapshot.waiting_stack(task) or stack
+        stack = [(code, line) for code, line in stack if code.co_filename != threading.__file__]
+        text = threads.describe_user_frames(stack, with_source=True)
         calls = [f"{call.operation} at {call.call_site}" for call in self.channel.pending()]
-        pending = ", ".join(list(dict.fromkeys(calls))[:_MAX_FRAMES]) or "none"
+        pending = ", ".join(list(dict.fromkeys(calls))[:_MAX_LISTED]) or "none"
         where = text or "  Its function has ended, and it is waiting for its last calls.\n"
         return f"rank {self.number} (most recent call last):\n{where}  Pending calls: {pending}"
 

@@ -12,13 +12,12 @@ from collections import deque
 from collections.abc import Awaitable
 
 from asyncobj._call.promise import Promise, call_on
-from asyncobj._runtime.call_site import NOT_USER_CODE
 from asyncobj._runtime.snapshot import Stack, all_stacks, waiting_stack
+from asyncobj._runtime.threads import describe_user_frames
 from asyncobj._services import tasks
 from asyncobj._services.jobs.messages import Batch
 
 _LOOP_ANSWER_TIME = 0.1  # A loop that takes longer is blocked, and its thread's stack shows where.
-_MAX_FRAMES = 20
 
 
 class Call:
@@ -72,10 +71,4 @@ async def _await(awaitable: Awaitable[object]) -> object:
 
 
 def _describe(stack: Stack) -> str:
-    """No source file is read, since a file system that hangs may be why the function is late."""
-    lines = [
-        f'  File "{code.co_filename}", line {line}, in {code.co_name}'
-        for code, line in stack
-        if not code.co_filename.startswith(NOT_USER_CODE)
-    ]
-    return "\n".join(reversed(lines[:_MAX_FRAMES])) or "  (it had no Python frame)"
+    return describe_user_frames(stack).rstrip() or "  (it had no Python frame)"
