@@ -73,6 +73,11 @@ def summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)).strip()
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Do as `error.add_note` does, which Python 3.10 lacks and a frozen dataclass refuses."""
+    BaseException.__setattr__(error, "__notes__", [*getattr(error, "__notes__", []), note])
+
+
 def detach(error: E) -> E:
     """Replace an exception's traceback, and those of its causes, with text."""
     where = EarlierTraceback("\n" + describe(error))

@@ -14,6 +14,7 @@ from asyncobj._api import checks
 from asyncobj._api.channel import Channel
 from asyncobj._call.options import Timeout, seconds
 from asyncobj._errors import AsyncObjError, DeadlineError, RemoteError, name_ranks
+from asyncobj._runtime.failures import add_note
 from asyncobj._testing.rank import Rank, connect_groups, disconnect_backends
 
 T = TypeVar("T")
@@ -132,9 +133,9 @@ def _first_error(ranks: list[Rank], failed: Rank, unfinished: list[Rank]) -> Bas
                 failed = ranks[number]
                 break
     assert failed.error is not None
-    _add_note(failed.error, f"Raised on rank {failed.number} of {len(ranks)} in run_ranks.")
+    add_note(failed.error, f"Raised on rank {failed.number} of {len(ranks)} in run_ranks.")
     for rank in unfinished:
-        _add_note(failed.error, f"Still running: {rank.describe()}")
+        add_note(failed.error, f"Still running: {rank.describe()}")
     return failed.error
 
 
@@ -143,8 +144,3 @@ def _has_own_error(rank: Rank, unfinished: list[Rank]) -> bool:
     if rank in unfinished:
         return False
     return isinstance(rank.error, Exception) and not isinstance(rank.error, AsyncObjError)
-
-
-def _add_note(error: BaseException, note: str) -> None:
-    """Do what `add_note` does, which Python 3.10 lacks and a frozen dataclass refuses."""
-    BaseException.__setattr__(error, "__notes__", [*getattr(error, "__notes__", []), note])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncobj._errors import AsyncObjError, DeadlineError, PeerLostError, RemoteError
-from asyncobj._runtime.failures import describe
+from asyncobj._runtime.failures import add_note, describe
 
 _MAX_NAMED = 8
 # A problem must fit in a record, which may take 1 MiB. JSON needs up to 12 bytes for a character.
@@ -69,9 +69,8 @@ def _shorten(text: str, limit: int) -> str:
 
 def annotate(error: BaseException, what: str, index: int) -> None:
     """Name the item in an exception that the program is to get as it is."""
-    with contextlib.suppress(AttributeError):  # Python 3.10 has no notes, nor a frozen dataclass.
-        error.add_note(what)  # type: ignore[attr-defined, unused-ignore]
-    with contextlib.suppress(AttributeError):
+    add_note(error, what)
+    with contextlib.suppress(AttributeError):  # It may be a frozen dataclass.
         if getattr(error, "index", None) is None:  # The class may have its own use for the name.
             error.index = index  # type: ignore[attr-defined]
 
