@@ -15,6 +15,7 @@ E = TypeVar("E", bound=BaseException)
 
 _MAX_FRAMES = 20
 _MAX_NOTES = 20
+_MAX_CHARACTERS = 50_000
 
 
 class EarlierTraceback(Exception):
@@ -59,14 +60,21 @@ class Failed:
 
 
 def describe(error: BaseException) -> str:
-    """Return a traceback as text, which is also how an error travels to other ranks."""
+    """Return a traceback as text of bounded length, which is how an error goes to other ranks."""
     report = traceback.TracebackException.from_exception(error, limit=-_MAX_FRAMES, compact=True)
     # From Python 3.14 on, pickle adds a note for each level of an object. Only the end of a long
     # text travels, and that must have the cause.
     notes = getattr(report, "__notes__", None)
     if isinstance(notes, list):
         report.__notes__ = notes[:_MAX_NOTES]
-    return "".join(report.format())
+    return shorten("".join(report.format()), _MAX_CHARACTERS)
+
+
+def shorten(text: str, limit: int) -> str:
+    """Keep the two ends of a text that has more than `limit` characters."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit} characters left out] {text[-limit // 2 :]}"
 
 
 def summary(error: BaseException) -> str:

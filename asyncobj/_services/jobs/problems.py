@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncobj._errors import AsyncObjError, DeadlineError, PeerLostError, RemoteError
-from asyncobj._runtime.failures import add_note, describe
+from asyncobj._runtime.failures import add_note, describe, shorten
 
 _MAX_NAMED = 8
-# A problem must fit in a record, which may take 1 MiB. JSON needs up to 12 bytes for a character.
-_MAX_MESSAGE, _MAX_TRACEBACK = 10_000, 50_000
+# A problem has a traceback and twice this, and must fit in a record, which may take 1 MiB. JSON
+# needs up to 12 bytes for a character.
+_MAX_MESSAGE = 10_000
 
 
 class Kind(enum.IntEnum):
@@ -52,19 +53,13 @@ def raised(rank: int, error: BaseException, what: str, index: int | None = None)
     """Describe an exception. `what` begins the text, as "Item 3 failed" does."""
     type_name = type(error).__name__
     try:
-        message = _shorten(str(error), _MAX_MESSAGE)
+        message = shorten(str(error), _MAX_MESSAGE)
     except Exception:
         message = "<exception str() failed>"
     first_line = message.partition("\n")[0]
     headline = f"{type_name}: {first_line}" if first_line else type_name
-    text = f"{what} on rank {rank} with {headline}\n{_shorten(describe(error), _MAX_TRACEBACK)}"
+    text = f"{what} on rank {rank} with {headline}\n{describe(error)}"
     return Problem(Kind.RAISED, [rank], text, index, type_name, message)
-
-
-def _shorten(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]} [{len(text) - limit} characters left out] {text[-limit // 2 :]}"
 
 
 def annotate(error: BaseException, what: str, index: int) -> None:
