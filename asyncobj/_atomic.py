@@ -92,6 +92,16 @@ def front(queue: Iterable[T], count: int | None) -> list[T]:
     return items
 
 
+def drain(queue: deque[T]) -> Iterator[T]:
+    """Take a queue's entries one at a time, while other threads may add and take too.
+
+    It takes no more than there were at first, so a thread that keeps adding cannot hold it up.
+    """
+    with contextlib.suppress(IndexError):
+        for _ in range(len(queue)):
+            yield queue.popleft()
+
+
 def append_unless(queue: deque[T], item: T, flag: str) -> None:
     """Append an item unless its attribute `flag` is true, with no chance for that to change."""
     queue.extend(filterfalse(operator.attrgetter(flag), (item,)))

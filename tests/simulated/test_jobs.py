@@ -10,13 +10,14 @@ from functools import partial
 
 import pytest
 
+from asyncobj._atomic import drain
 from asyncobj._protocol import operations
 from asyncobj._protocol.agreement import Cause
 from asyncobj._protocol.requests import Collective, Context
 from asyncobj._services import tasks
 from asyncobj._services.jobs.messages import Start, Terms
 from asyncobj._services.jobs.problems import Kind, Problem
-from asyncobj._services.jobs.runner import Runner, drain
+from asyncobj._services.jobs.runner import Runner
 from asyncobj._services.jobs.scheduler import Scheduler
 from tests.simulated.seeds import for_each_seed, random_simulation
 from tests.support.simulated_services import Loop, Port

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from asyncobj._atomic import drain
 from asyncobj._call.future import Future, future_of
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._compat import devices
@@ -16,7 +17,6 @@ from asyncobj._runtime.failures import clone, detach
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import Made, Result
 from asyncobj._services.jobs.problems import Problem
-from asyncobj._services.jobs.runner import drain
 from asyncobj._services.jobs.running import Function
 from asyncobj._services.records import BATCH_BYTES, size_of
 

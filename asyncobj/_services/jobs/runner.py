@@ -11,12 +11,14 @@ result that races with a timeout or a cancellation does no harm.
 """
 
 import asyncio
+import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Protocol, TypeVar
+from typing import Protocol
 
+from asyncobj._atomic import drain
 from asyncobj._protocol.requests import Encoded
 from asyncobj._services import records, tasks
 from asyncobj._services.jobs import messages, pings
@@ -24,8 +26,6 @@ from asyncobj._services.jobs.messages import Ask, Batch, Made, Result, Says, Sta
 from asyncobj._services.jobs.problems import Kind, Problem
 from asyncobj._services.jobs.scheduler import Scheduler
 from asyncobj._services.records import Arrived, Header, Port
-
-T = TypeVar("T")
 
 GRANT_TIME = 0.04  # A grant should take this long, which is many times the time to ask for one.
 REPORT_EVERY = 0.015
@@ -278,9 +278,13 @@ class Runner:
         return self._take_todo(kept=1 if is_fresh and not has_begun else 0)
 
     def _take_todo(self, kept: int = 0) -> list[int]:
-        batches = list(drain(self.todo, kept, deque.pop))
-        self._granted -= len(batches)
-        return list(chain.from_iterable(batches))
+        """Take back all but the first `kept` batches, and return their indices."""
+        indices: list[int] = []
+        with contextlib.suppress(IndexError):  # The program has just taken the last.
+            while len(self.todo) > kept:
+                indices += self.todo.pop()
+                self._granted -= 1
+        return indices
 
     # Timing the calls
 
@@ -326,14 +330,3 @@ class Runner:
 
     def _say(self, header: Header, objects: Sequence[Encoded] = ()) -> None:
         records.send(self._port, self.scheduler_rank, messages.TO_SCHEDULER, header, objects)
-
-
-def drain(
-    queue: deque[T], kept: int = 0, pop: Callable[[deque[T]], T] = deque.popleft
-) -> Iterator[T]:
-    """Take all but `kept` entries from a deque that another thread may be using too."""
-    try:
-        for _ in range(len(queue) - kept):
-            yield pop(queue)
-    except IndexError:
-        return

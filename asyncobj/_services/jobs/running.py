@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from asyncobj._atomic import drain
 from asyncobj._call.session import Session
 from asyncobj._services.jobs import problems
 from asyncobj._services.jobs.calls import Call
 from asyncobj._services.jobs.job import Job
 from asyncobj._services.jobs.messages import Batch
-from asyncobj._services.jobs.runner import drain
 from asyncobj._services.records import size_of
 from asyncobj._services.waiting import done_within
 

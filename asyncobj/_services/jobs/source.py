@@ -28,7 +28,6 @@ from asyncobj._services.jobs.messages import MAX_ITEMS
 from asyncobj._services.jobs.modes import Modes
 from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.reading_task import ReadingTask
-from asyncobj._services.jobs.runner import drain
 from asyncobj._services.records import size_of
 from asyncobj._services.waiting import done_within
 
@@ -224,7 +223,7 @@ class Source:
         return room
 
     def _wake(self) -> None:
-        for room in drain(self._waits):
+        for room in _atomic.drain(self._waits):
             room.succeed()
 
     def _finish(self) -> None:
@@ -244,7 +243,7 @@ class Source:
         self._is_posted = False
         scheduler, needed = self._job.scheduler, self._needed
         # An index that is cancelled after this look is in the ledger when `cancel` gets there.
-        items = [item if index in self.open else None for index, item in drain(self._fresh)]
+        items = [item if index in self.open else None for index, item in _atomic.drain(self._fresh)]
         if needed is not None:  # More come as the loop makes room.
             scheduler.add(items, math.inf, needed)
         else:
