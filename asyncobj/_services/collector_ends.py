@@ -15,7 +15,7 @@ from asyncobj._call.loading import END
 from asyncobj._call.promise import Outcome, Promise
 from asyncobj._errors import ClosedError, DeadlineError, name_ranks
 from asyncobj._protocol.requests import Failure, Receive, Request, Send
-from asyncobj._runtime.failures import clone, describe
+from asyncobj._runtime.failures import Failed, clone, describe
 from asyncobj._services import channel_port, tasks
 from asyncobj._services.streams import Streams
 from asyncobj._services.subchannel import Subchannel
@@ -184,9 +184,8 @@ class Reader:
         if self._has_started:
             return
         self._has_started = True
-        running = tasks.start(self._channel.control, str(self._channel.opening.request), self._run)
-        running.ignore()
-        running.listen(partial(self._on_ended, running))
+        name = str(self._channel.opening.request)
+        tasks.start(self._channel.control, name, self._run, self._on_failure)
 
     async def _run(self) -> None:
         await tasks.run_first(self._streams.run(self._receive), self._watch_opening())
@@ -211,6 +210,5 @@ class Reader:
             self._streams.add(outcome)
         await tasks.forever()
 
-    def _on_ended(self, running: Promise) -> None:
-        if running.outcome and running.outcome.failed:
-            self._streams.end(running.outcome)
+    def _on_failure(self, error: BaseException) -> None:
+        self._streams.end(Outcome(failed=Failed(error)))

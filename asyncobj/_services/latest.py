@@ -82,9 +82,7 @@ class Ends:
         if not self._has_started:
             self._has_started = True
             self.channel.opening.ignore()  # The gets and `publish` report its error.
-            running = tasks.start(self.channel.control, "latest", self._run)
-            running.ignore()
-            running.listen(partial(self._on_ended, running))
+            tasks.start(self.channel.control, "latest", self._run, self.reader.fail)
 
     async def _run(self) -> None:
         await tasks.run_first(self._run_protocol(), self._raise_if_refused())
@@ -101,10 +99,6 @@ class Ends:
         if refusal:
             raise refusal
         await tasks.forever()
-
-    def _on_ended(self, running: Promise) -> None:
-        if running.outcome and running.outcome.failed:
-            self.reader.fail(running.outcome.failed.copy)
 
     def _close(self) -> None:
         self._start()
@@ -145,9 +139,8 @@ class _Get(Promise):
         return f"{self._name}, waiting for a version above {self._newer_than}"
 
     def start(self, timeout: float) -> None:
-        running = tasks.start(self._ends.channel.control, self._name, partial(self._run, timeout))
-        running.ignore()
-        running.listen(partial(self._on_ended, running))
+        run = partial(self._run, timeout)
+        tasks.start(self._ends.channel.control, self._name, run, self._on_failure)
 
     def cancel(self) -> bool:
         if self.decided() or self._ender.decide(_Ender.CANCELLATION) is _Ender.TASK:
@@ -166,6 +159,8 @@ class _Get(Promise):
 
     async def _run(self, timeout: float) -> None:
         answer = await self._wait_for_answer(timeout)
+        destination = self._into
+        self._owner = self._into = None  # The program may keep the future long after these.
         if self._ender.decide(_Ender.TASK) is _Ender.CANCELLATION:
             return
         if answer is None:
@@ -174,12 +169,12 @@ class _Get(Promise):
             raise ClosedError(f"{self._name} has failed: {answer.value}")
         if isinstance(answer.value, BaseException):
             self.fail(clone(answer.value))
-        elif self._into is None:
+        elif destination is None:
             workers.submit(partial(self._load, answer.version, answer.value, None))
         else:
             write = Write()
             write.join(self._ends.write_orders)
-            into = Into(self._into, write)
+            into = Into(destination, write)
             write.when_due(partial(self._load, answer.version, answer.value, into))
 
     async def _wait_for_answer(self, timeout: float) -> Answer | None:
@@ -209,11 +204,10 @@ class _Get(Promise):
         assert explained.outcome and explained.outcome.failed
         return explained.outcome.failed.take()
 
-    def _on_ended(self, running: Promise) -> None:
+    def _on_failure(self, error: BaseException) -> None:
         self._owner = self._into = None
-        outcome = running.outcome
-        if outcome and outcome.failed and self._ender.decide(_Ender.TASK) is _Ender.TASK:
-            self.fail(clone(outcome.failed.copy))
+        if self._ender.decide(_Ender.TASK) is _Ender.TASK:
+            self.fail(error)
 
     def _load(self, version: int, value: Encoded, into: Into | None) -> None:
         outcome = self._ends.coder.load(value, self._caller, into)

@@ -7,7 +7,6 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -49,32 +48,36 @@ class Standing:
         control.explain = self._explain
 
     def stacks(self, ranks: Iterable[int], timeout: float) -> Promise:
-        return tasks.start(self._control, "stacks", partial(self._collect, ranks, timeout))
+        promise = Promise("stacks")
+
+        async def run() -> None:
+            await self._require_open("stacks", timeout)
+            promise.succeed(await self._stacks.collect(ranks, timeout))
+
+        tasks.start(self._control, "stacks", run, promise.fail)
+        return promise
 
     def shrink(self, name: str, timeout: float, adopt: Adopt) -> Promise:
         """The promise gets what `adopt` makes of the survivors' group and their ranks here."""
-        # The task begins later, and this thread's next call on the channel must fail already.
-        self._session.revoked.setdefault(name, _revocation(self._control.rank, []))
-        promise = Promise()  # It shares its failure with `running`, which logs it if it is unread.
-        running = tasks.start(self._control, "shrink", partial(self._shrink, name, timeout, adopt))
+        promise = Promise("shrink")
 
-        def conclude() -> None:
-            assert running.outcome
+        async def run() -> None:
+            await self._agree_on_survivors(name, timeout)
+            promise.succeed(adopt(*self._survivors[name]))
+
+        def on_failure(error: BaseException) -> None:
             # An earlier call may have closed the connections at any point of this one.
-            if running.outcome.failed and self._is_disconnected:
-                running.ignore()
+            if self._is_disconnected:
                 promise.succeed(adopt(*self._survivors[name]))
             else:
-                promise.settle(running.outcome)
+                promise.fail(error)
 
-        running.listen(conclude)
+        # The task begins later, and this thread's next call on the channel must fail already.
+        self._session.revoked.setdefault(name, _revocation(self._control.rank, []))
+        tasks.start(self._control, "shrink", run, on_failure)
         return promise
 
-    async def _collect(self, ranks: Iterable[int], timeout: float) -> dict[int, str | None]:
-        await self._require_open("stacks", timeout)
-        return await self._stacks.collect(ranks, timeout)
-
-    async def _shrink(self, name: str, timeout: float, adopt: Adopt) -> object:
+    async def _agree_on_survivors(self, name: str, timeout: float) -> None:
         control = self._control
         journal = f"shrink/{digest(name)}"
         notice = json.dumps([name, sorted(control.lost())]).encode()
@@ -91,7 +94,6 @@ class Standing:
             if self._disconnect:
                 self._settle_losses(name, members)
                 control.spawn(self._disconnect_once_told(name, notifier.told.difference(members)))
-        return adopt(*self._survivors[name])
 
     def _settle_losses(self, name: str, members: list[int]) -> None:
         """The connections are about to close, and then say nothing about who is lost.

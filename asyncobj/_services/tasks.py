@@ -23,32 +23,36 @@ from asyncobj._runtime.io_thread import is_io_thread
 T = TypeVar("T")
 
 
-def start(control: Control, name: str, main: Callable[[], Coroutine[Any, Any, object]]) -> Promise:
-    """Run `main` as a task, and return a promise of what it returns or raises.
+def start(
+    control: Control,
+    name: str,
+    main: Callable[[], Coroutine[Any, Any, object]],
+    on_failure: Callable[[BaseException], object],
+) -> None:
+    """Run `main` as a task. If it raises, the I/O thread calls `on_failure` with the error.
 
-    If the group closes first, the task is cancelled or never begins, and the promise fails with
-    `control.closed_error`. A failure that nobody reads is logged under `name`.
+    If the group closes first, the task is cancelled or never begins, and the error is
+    `control.closed_error(name)`.
     """
-    promise = Promise(name)
 
     def fail_as_closed() -> None:
-        promise.fail(control.closed_error(name))
+        on_failure(control.closed_error(name))
 
     async def run() -> None:
         try:
-            promise.succeed(await main())
+            await main()
         except AsyncObjError as error:  # Its text says all, and its frames are only the library's.
-            promise.fail(clone(error))
+            on_failure(clone(error))
         except Exception as error:
-            promise.fail(detach(error))
+            on_failure(detach(error))
+        finally:
+            control.closers.pop(fail_as_closed, None)
 
     def begin() -> None:
-        task = control.spawn(run())
-        control.closers[task] = fail_as_closed
-        task.add_done_callback(control.closers.pop)
+        control.closers[fail_as_closed] = fail_as_closed
+        control.spawn(run())
 
     control.run(begin, fail_as_closed)
-    return promise
 
 
 def now() -> float:

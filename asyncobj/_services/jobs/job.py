@@ -11,7 +11,6 @@ from asyncobj._call.call import Call
 from asyncobj._call.promise import Promise
 from asyncobj._errors import (
     AsyncObjError,
-    ClosedError,
     DeadlineError,
     MismatchError,
     PeerLostError,
@@ -19,6 +18,7 @@ from asyncobj._errors import (
 )
 from asyncobj._protocol.deadlines import MIN_COLLECTIVE_TIMEOUT
 from asyncobj._runtime.failures import clone
+from asyncobj._runtime.process import logger
 from asyncobj._services import tasks
 from asyncobj._services.channel_port import ChannelPort
 from asyncobj._services.coding import Coder
@@ -126,8 +126,7 @@ class Job:
         if not runners:
             error = ValueError(f"{self.opening.request}: every rank has passed fn=None")
         run = partial(self.runner.run, self.scheduler, Start(members, runners))
-        running = tasks.start(self.channel.control, str(self.opening.request), run)
-        running.listen(partial(self.post, partial(self._after_running, running)))
+        tasks.start(self.channel.control, str(self.opening.request), run, self._on_failure)
         if error:
             self._tell_others(error)
             self._end_here(error)
@@ -140,14 +139,12 @@ class Job:
         else:
             self.runner.stop(self.problem(error, "The job failed"))
 
-    def _after_running(self, running: Promise) -> None:
-        """The runner has ended the job by now, unless the group has closed or it has a bug."""
-        assert running.outcome
-        failed = running.outcome.failed
-        if failed and not self.ended.outcome:
-            self._end_here(failed.take())
-        elif failed and isinstance(failed.copy, ClosedError):
-            failed.mark_read()
+    def _on_failure(self, error: BaseException) -> None:
+        """The group has closed, or the job has a bug."""
+        if not self.ended.outcome:
+            self._end_here(error)
+        elif not isinstance(error, AsyncObjError):
+            logger.error("%s has failed after its end", self.opening.request, exc_info=error)
 
     def _end_here(self, error: BaseException | None) -> None:
         if self.own_error is None:
