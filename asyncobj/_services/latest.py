@@ -199,10 +199,8 @@ class _Get(Promise):
             f"{self._newer_than} from rank {channel.root}. The newest that it has heard of is "
             f"{self._ends.version()}."
         )
-        explained = channel.explained(DeadlineError(text, ranks=[channel.root]), timeout)
-        await tasks.when_done(explained)
-        assert explained.outcome and explained.outcome.failed
-        return explained.outcome.failed.take()
+        where = await channel.where({channel.root}, timeout)
+        return DeadlineError(text + where, ranks=[channel.root])
 
     def _on_failure(self, error: BaseException) -> None:
         self._owner = self._into = None

@@ -12,6 +12,7 @@ from asyncobj._errors import DeadlineError, with_more
 from asyncobj._protocol.effects import Lateness
 from asyncobj._protocol.requests import Action, Collective, Contribution, Receive
 from asyncobj._runtime.failures import clone
+from asyncobj._services import tasks
 
 
 class Subchannel:
@@ -65,17 +66,21 @@ class Subchannel:
             raise
         return call
 
-    def explained(self, error: DeadlineError, timeout: float | None = None) -> Promise:
+    async def where(self, late: set[int], timeout: float) -> str:
+        """Return some lines on where late ranks are, each of which follows a newline."""
+        answer = Promise()
+        self.control.explain(Lateness(late, timeout), answer.succeed)
+        await tasks.when_done(answer)
+        return str(answer.read())
+
+    def explained(self, error: DeadlineError) -> Promise:
         """Return a promise that soon fails with the error, and with where its ranks are."""
         promise = Promise()
-        lateness = Lateness(set(error.ranks), self.timeout if timeout is None else timeout)
 
-        def fail(text: str = "") -> None:
-            self.control.closers.pop(promise, None)
-            promise.fail(with_more(error, text))
+        async def run() -> None:
+            promise.fail(with_more(error, await self.where(set(error.ranks), self.timeout)))
 
-        self.control.closers[promise] = fail
-        self.control.run(lambda: self.control.explain(lateness, fail), fail)
+        tasks.start(self.control, self.opening.request.name, run, lambda _: promise.fail(error))
         return promise
 
     def refuse_if_inherited(self) -> None:

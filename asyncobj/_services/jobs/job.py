@@ -11,7 +11,6 @@ from asyncobj._call.call import Call
 from asyncobj._call.promise import Promise
 from asyncobj._errors import (
     AsyncObjError,
-    DeadlineError,
     MismatchError,
     PeerLostError,
     RemoteError,
@@ -165,10 +164,7 @@ class _Surroundings:
         self._channel = channel
 
     async def where(self, ranks: set[int]) -> str:
-        explained = self._channel.explained(DeadlineError("", ranks=ranks))
-        await tasks.when_done(explained)
-        assert explained.outcome and explained.outcome.failed
-        return str(explained.outcome.failed.take())
+        return await self._channel.where(ranks, self._channel.timeout)
 
     def why_lost(self, rank: int) -> str:
         loss = self._channel.control.lost().get(rank)
