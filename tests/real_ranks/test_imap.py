@@ -427,8 +427,8 @@ def test_a_finished_job_leaves_nothing_behind(rank, size):
         list(Channel().share(range(20)))
         assert_in_step()
 
-    # Each look for a job then takes milliseconds. With all of torch's objects it would hold the GIL
-    # for so long that, on a busy machine, the threads that free the last job got too few turns.
+    # Each look for a job then takes milliseconds. With all of torch's objects it holds the GIL for
+    # seconds on a busy machine, while other threads may have yet to let go of the last job.
     gc.freeze()
     run_jobs()
     eventually(lambda: not is_scheduling())

@@ -54,6 +54,14 @@ class Terms(NamedTuple):
     item_timeout: float = math.inf
     max_buffered: float = math.inf  # This bounds the results that wait for the root's loop.
 
+    @property
+    def is_imap(self) -> bool:
+        return self.length is None
+
+    @property
+    def is_map(self) -> bool:
+        return not self.is_share and not self.is_imap
+
 
 class Ask(NamedTuple):
     wanted: int  # This is a number of items.

@@ -271,7 +271,7 @@ class Runner:
             return []
         is_fresh = waited < min(RETURN_AFTER, terms.timeout / 2)
         # A chunk stays whole, unless the program may be away from the job for any length of time.
-        may_be_away = terms.is_share or (terms.length is None and self._port.rank == terms.root)
+        may_be_away = terms.is_share or (terms.is_imap and self._port.rank == terms.root)
         if terms.chunksize and (is_fresh or not may_be_away):
             return []
         has_begun = len(self.todo) < self._granted

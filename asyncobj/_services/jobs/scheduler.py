@@ -364,10 +364,10 @@ class Scheduler:
     def _end_if_over(self) -> None:
         terms, ledger = self._terms, self.ledger
         has_granted_all = self._supply.has_granted_all()
-        is_map = terms.length is not None and not terms.is_share  # Its program ends a map.
         if self._last_record:
             return
-        if has_granted_all and ledger.is_settled() and not is_map:
+        # The root's program ends a map, once it has loaded the results and sent them on.
+        if has_granted_all and ledger.is_settled() and not terms.is_map:
             self.end(self._source_problem)
         elif self._is_moving and ledger.is_settled():
             others = self._others()
@@ -376,7 +376,7 @@ class Scheduler:
         elif not ledger.held and self._supply.has_indices() and not terms.is_share:
             gone = sorted(set(range(self._port.size)) - self._members.keys())
             self.end(Problem(Kind.LOST, gone, "Every rank that runs items has left or is lost."))
-        elif has_granted_all and is_map and not self._may_get_indices_back():
+        elif has_granted_all and terms.is_map and not self._may_get_indices_back():
             for rank in list(self._asks):
                 self._remove_runner(rank)
                 self._say(rank, [Says.DISMISS])

@@ -25,7 +25,7 @@ class Grant(NamedTuple):
 class Supply:
     def __init__(self, terms: Terms, ledger: Ledger, backlog: Backlog) -> None:
         self.items: dict[int, Encoded] = {}  # Those that travel, until they are done.
-        self.has_all = terms.length is not None
+        self.has_all = not terms.is_imap
         self._fill_time = 0.0
         self._needed: int | None = None
         self._filling_since = 0.0
