@@ -29,7 +29,7 @@ class ChannelPort:
         self._name = channel.opening.request.name
 
     def send(self, peer: int, tag: int, content: Encoded) -> "asyncio.Future[None]":
-        call = self._channel.notify(self._name, Send(peer, tag), {peer: content})
+        call = self._channel.start_encoded(self._name, Send(peer, tag), {peer: content})
         if not self._owes_payloads and type(content) is not bytes:
             call.is_owed = False
         return tasks.when_done(call)

@@ -61,7 +61,7 @@ class Sender:
         channel = self._channel
         unfinished = {channel.opening}
         if not channel.error():
-            end = channel.notify("collector.close", Send(channel.root), {channel.root: b""})
+            end = channel.start_encoded("collector.close", Send(channel.root), {channel.root: b""})
             unfinished.add(end)
         unfinished.update(self._unfinished_sends())
         for call in list(unfinished):
@@ -75,7 +75,7 @@ class Sender:
         channel = self._channel
         if not channel.error():
             failure = Failure(channel.session.rank, describe(error))
-            channel.notify("collector.close", Send(channel.root), failure)
+            channel.start_encoded("collector.close", Send(channel.root), failure)
         self.close_unwatched()
 
     def close_unwatched(self) -> None:

@@ -53,7 +53,7 @@ class Subchannel:
             raise
         return call
 
-    def notify(
+    def start_encoded(
         self, name: str, action: Action, encoded: Contribution, timeout: float | None = None
     ) -> Call:
         """Start a call that has nothing to pickle. Its failure is not logged."""

@@ -74,8 +74,8 @@ class Runner:
         self._terms = terms
         self._on_change = on_change
         self._has_sent_ask = False
-        self._parting: Header | None = None  # The LEAVE or STOP that is to be sent.
-        self._granted = 0  # How many batches the last grant had, without those returned.
+        self._quit_record: Header | None = None  # The LEAVE or STOP that is to be sent.
+        self._granted_count = 0  # How many batches the last grant had, without those returned.
         self._granted_at = 0.0
         self._is_report_due = False
         self._expiry: str | None = None  # The reason in an EXPIRE that it has yet to answer.
@@ -104,19 +104,19 @@ class Runner:
 
     def leave(self) -> None:
         """Take no more items, and leave the rest to the others."""
-        self._part([Says.LEAVE])
+        self._quit([Says.LEAVE])
 
     def stop(self, problem: Problem) -> None:
         """End the job for every rank."""
-        self._part([Says.STOP, problem])
+        self._quit([Says.STOP, problem])
 
     def is_out_of_room(self) -> bool:
         """Any thread may call this."""
         return self.bytes_made > self.bytes_allowed
 
-    def _part(self, header: Header) -> None:
-        if not self._parting:
-            self._parting = header
+    def _quit(self, header: Header) -> None:
+        if not self._quit_record:
+            self._quit_record = header
             self.held.clear()
             self.report()
 
@@ -183,7 +183,7 @@ class Runner:
                 case [Says.END | Says.MOVE, _]:
                     return header
                 case [Says.GRANT, indices, batch_size, allowance, item_timeout] if (
-                    not self._parting
+                    not self._quit_record
                 ):
                     self.item_timeout = min(self._terms.item_timeout, item_timeout)
                     self._on_grant(tuple(indices), batch_size, objects, allowance)
@@ -206,7 +206,7 @@ class Runner:
         batches = [indices[at : at + batch_size] for at in range(0, len(indices), batch_size)]
         self.held.update(zip(indices, items, strict=True) if items else dict.fromkeys(indices))
         self.bytes_allowed = self.bytes_made + allowance
-        self._granted, self._granted_at = len(batches), tasks.now()
+        self._granted_count, self._granted_at = len(batches), tasks.now()
         self.is_asking = self._has_sent_ask = False
         # The program reads `grants` before it looks at `todo`. So if it has seen the new number,
         # it has seen these batches too, and its next `ask` is for more.
@@ -227,7 +227,7 @@ class Runner:
     # Reporting
 
     async def _send_reports(self) -> None:
-        while not self._parting:
+        while not self._quit_record:
             if self._is_report_due:
                 self._send_report(self._take_todo() if self.is_out_of_room() else [])
             # The program adds to `done` before it takes more, so `todo` is looked at first.
@@ -236,7 +236,7 @@ class Runner:
             if not await self._changed.until(lambda: self._is_report_due, REPORT_EVERY):
                 self._send_report(self._take_slow_batches(len(self.todo) == left_before))
         self._send_report(self._take_todo())
-        self._say(self._parting)
+        self._say(self._quit_record)
         await tasks.forever()  # The scheduler's last record ends this.
 
     def _send_report(self, returned: list[int]) -> None:
@@ -245,7 +245,7 @@ class Runner:
         for parcel in parcels:
             self._send_parcel(parcel, [], None)
         ask = None
-        if self.is_asking and not self._has_sent_ask and not self._parting:
+        if self.is_asking and not self._has_sent_ask and not self._quit_record:
             self._has_sent_ask = True
             ask = self._next_ask()
         if last.indices or returned or ask:
@@ -261,7 +261,7 @@ class Runner:
         if self._terms.chunksize:
             return Ask(self._terms.chunksize, batch_size)
         took = max(tasks.now() - self._granted_at, 1e-6)
-        batches = int(self._granted * min(GRANT_TIME / took, 4))
+        batches = int(self._granted_count * min(GRANT_TIME / took, 4))
         return Ask(max(1, min(batches * batch_size, _MAX_GRANT)), batch_size)
 
     def _take_slow_batches(self, has_stalled: bool) -> list[int]:
@@ -274,7 +274,7 @@ class Runner:
         may_be_away = terms.is_share or (terms.is_imap and self._port.rank == terms.root)
         if terms.chunksize and (is_fresh or not may_be_away):
             return []
-        has_begun = len(self.todo) < self._granted
+        has_begun = len(self.todo) < self._granted_count
         return self._take_todo(kept=1 if is_fresh and not has_begun else 0)
 
     def _take_todo(self, kept: int = 0) -> list[int]:
@@ -283,7 +283,7 @@ class Runner:
         with contextlib.suppress(IndexError):  # The program has just taken the last.
             while len(self.todo) > kept:
                 indices += self.todo.pop()
-                self._granted -= 1
+                self._granted_count -= 1
         return indices
 
     # Timing the calls

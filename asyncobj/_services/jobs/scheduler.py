@@ -54,7 +54,7 @@ class Scheduler:
         self._terms = terms
         self._surroundings = surroundings
         self._on_change = on_change
-        self._outlives_lateness = bool(terms.max_retries or terms.return_exceptions)
+        self._survives_timeouts = bool(terms.max_retries or terms.return_exceptions)
 
         # The ranks that have yet to get their last record. Each one's event is set when it has.
         self._members: dict[int, asyncio.Event] = {}
@@ -68,7 +68,7 @@ class Scheduler:
         self._is_moving = False
         self._last_record: Header | None = None  # Once this is set, nothing else counts.
         self._own_problem: Problem | None = None  # This rank's runner gets it with its END.
-        self._must_deal = False
+        self._is_woken = False
         self._changed = tasks.Condition()
         self._ended_or_answered = tasks.Condition()
 
@@ -79,7 +79,11 @@ class Scheduler:
         if self._terms.is_share:
             self.ledger.first_fresh, self.ledger.returned = start.first_fresh, list(start.returned)
         self._progressed_at = tasks.now()
-        work = [self._deal(), self._watch_progress(), *map(self._listen, start.members)]
+        work = [
+            self._grant_until_the_end(),
+            self._watch_progress(),
+            *map(self._listen, start.members),
+        ]
         if not self._terms.is_share:
             for rank, is_out in self._members.items():
                 if rank != self._port.rank:
@@ -135,14 +139,14 @@ class Scheduler:
 
     def wake(self) -> None:
         """Something has changed that may allow a grant, or end the job."""
-        self._must_deal = True
+        self._is_woken = True
         self._changed.notify()
 
     # Granting
 
-    async def _deal(self) -> None:
+    async def _grant_until_the_end(self) -> None:
         while not self._last_record:
-            self._must_deal = False
+            self._is_woken = False
             self.backlog.update_is_full()
             # This is read first. If it ran out just after the asks were looked at, a batch that
             # had been held back would have nothing to wake it.
@@ -152,12 +156,10 @@ class Scheduler:
             was_idle = not self._supply.has_indices() and self.ledger.is_settled()
             fill_wait = self._supply.time_left_to_fill()
             is_filling = self._asks and (was_filling or fill_wait)
-            await self._changed.until(
-                lambda: self._must_deal, fill_wait if is_filling else math.inf
-            )
+            await self._changed.until(lambda: self._is_woken, fill_wait if is_filling else math.inf)
             if was_idle:  # Waiting for the root's items or for its loop is no rank's lateness.
                 self._progressed_at = tasks.now()
-        await self._say_last()
+        await self._send_last_records()
 
     def _answer_asks(self) -> None:
         for rank, ask in list(self._asks.items()):
@@ -228,14 +230,14 @@ class Scheduler:
         self._asks.pop(rank, None)  # Its program asks anew as soon as it is free.
         self._progressed_at = tasks.now()
         held = self.ledger.held_among(rank, indices)
-        is_final = self._is_final(indices)
+        is_final = self._may_fail_for_good(indices)
         for index in self.ledger.count_failure(rank, held, Isolation.OWN_CALL, is_final):
             what = f"Item {index} timed out on rank {rank}{self._tries()}"
             if len(indices) > 1:
                 what += f", in a batch of {name_items(indices)}"
             self._fail_item(index, Problem(Kind.LATE, [rank], f"{what}: {text}", index))
 
-    def _is_final(self, late: list[int]) -> bool:
+    def _may_fail_for_good(self, late: list[int]) -> bool:
         """Any one of several late items may be at fault, so none gets an error as its result."""
         return len(late) == 1 or not self._terms.return_exceptions
 
@@ -298,7 +300,7 @@ class Scheduler:
     async def _on_no_progress(self) -> None:
         holders = self.ledger.holders()
         reason = f"no result had come for timeout={self._terms.timeout:g} s"
-        if holders and self._outlives_lateness:
+        if holders and self._survives_timeouts:
             await tasks.run_all(*[self._expire(rank, reason) for rank in sorted(holders)])
         elif holders:
             held = sorted(chain.from_iterable(self.ledger.held.values()))
@@ -327,7 +329,7 @@ class Scheduler:
     async def _watch_rank(self, rank: int, is_out: asyncio.Event) -> None:
         """Notice a frozen rank, which `_watch_progress` does not while others have results."""
         terms = self._terms
-        limit = min(terms.item_timeout, terms.timeout if self._outlives_lateness else math.inf)
+        limit = min(terms.item_timeout, terms.timeout if self._survives_timeouts else math.inf)
         patience = max(limit, _MIN_PATIENCE)
         reason = f"the rank had not answered for {patience:g} s"
         await pings.exchange(
@@ -352,7 +354,7 @@ class Scheduler:
         if self._last_record or rank not in self._silent:
             return
         held = sorted(self.ledger.held.get(rank, ()))
-        is_final = self._is_final(held)
+        is_final = self._may_fail_for_good(held)
         for index in self.ledger.count_failure(rank, held, Isolation.OWN_RANK, is_final):
             text = f"Item {index} timed out on rank {rank}{self._tries()}: {reason}.{where}"
             self._fail_item(index, Problem(Kind.LATE, [rank], text, index))
@@ -391,7 +393,7 @@ class Scheduler:
             self._ended_or_answered.notify()
             self.wake()
 
-    async def _say_last(self) -> None:
+    async def _send_last_records(self) -> None:
         assert self._last_record
         self._supply.items.clear()
         for is_out in self._members.values():
