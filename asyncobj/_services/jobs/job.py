@@ -82,6 +82,10 @@ class Job:
     def error_for(self, problem: Problem) -> AsyncObjError:
         return problem.to_error(self.opening.request)
 
+    def value_or_error(self, loaded: object) -> object:
+        """Return what the program gets for something that `load` has returned."""
+        return self.error_for(loaded) if type(loaded) is Problem else loaded
+
     def error(self) -> BaseException | None:
         """Return why a job that has ended has failed on this rank."""
         if self.own_error is not None:

@@ -75,7 +75,7 @@ def _collect_on_root(job: Job, progress: Progress | None, result: Promise) -> No
                     value = job.load(index, content)
                     if forwarder:
                         forwarder.add(index, content, value)
-                    values[index] = _value_or_error(job, value)
+                    values[index] = job.value_or_error(value)
                 missing -= len(arrived)
                 if progress and arrived:
                     progress(len(arrived))
@@ -100,7 +100,7 @@ def _collect_forwarded(job: Job, result: Promise) -> None:
             try:
                 for index, content in arrived:
                     value = content if isinstance(content, Problem) else job.coder.decode(content)
-                    values[index] = _value_or_error(job, value)
+                    values[index] = job.value_or_error(value)
             except BaseException as error:  # It is this rank's alone, so the job goes on.
                 failure = failure or detach(error)
     if failure and job.error() is None:
@@ -117,10 +117,6 @@ def _wait_for_results(job: Job, take: Callable[[], Iterable[Result]]) -> list[Re
         if arrived or has_ended:
             return arrived
         change.wait()
-
-
-def _value_or_error(job: Job, value: object) -> object:
-    return job.error_for(value) if type(value) is Problem else value
 
 
 def _conclude(job: Job, values: list[object] | None, result: Promise) -> None:

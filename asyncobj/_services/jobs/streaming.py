@@ -15,7 +15,6 @@ from typing import Any, Generic, TypeVar
 from asyncobj._call.promise import call_on
 from asyncobj._errors import ClosedError
 from asyncobj._services.jobs.job import Job
-from asyncobj._services.jobs.problems import Problem
 from asyncobj._services.jobs.running import NEEDS_ASYNC_FOR, Function
 from asyncobj._services.jobs.source import LEAVE_WAIT, Source
 from asyncobj._services.waiting import done_within
@@ -192,8 +191,7 @@ class Streaming:
                 job.post(job.scheduler.wake)
             # The closing fails if another thread has just cancelled the index.
             if result is not None and source.close(index):
-                value = job.load(index, result)
-                return index, job.error_for(value) if type(value) is Problem else value
+                return index, job.value_or_error(job.load(index, result))
         return None
 
     def _finish(self, stop: type[Exception]) -> BaseException:
