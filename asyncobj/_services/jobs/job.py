@@ -64,6 +64,7 @@ class Job:
             on_io_thread(event)
 
     def ask(self, grants_seen: int) -> None:
+        """Have the runner send the results so far and ask for more, unless it has done both."""
         if self.runner.done or not self.runner.is_asking:
             self.post(partial(self.runner.ask, grants_seen))
 
@@ -110,6 +111,7 @@ class Job:
     # The rest runs on the I/O thread.
 
     def _start(self) -> None:
+        """Run the job, which after some errors of the opening is only to tell the other ranks."""
         if self._has_started:
             self._on_change()  # The exit callback may have been added anew.
             return
@@ -164,6 +166,8 @@ class Job:
 
 
 class _Surroundings:
+    """The scheduler's `Surroundings` on real ranks."""
+
     def __init__(self, channel: Subchannel) -> None:
         self._channel = channel
 

@@ -33,6 +33,7 @@ REPORT_EVERY = 0.015
 # indices rising while the program polls, and a large item from travelling again and again.
 RETURN_AFTER = 1.0
 _MAX_GRANT = 2048
+_MAX_GROWTH = 4  # A grant is at most so many times as large as the one before.
 
 
 class Call(Protocol):
@@ -99,6 +100,7 @@ class Runner:
         self.report()
 
     def report(self) -> None:
+        """Send the results that wait now, and not after `REPORT_EVERY`."""
         self._is_report_due = True
         self._changed.notify()
 
@@ -260,8 +262,9 @@ class Runner:
         batch_size = self._terms.batch_size or 1
         if self._terms.chunksize:
             return Ask(self._terms.chunksize, batch_size)
+        # Ask for what fits in GRANT_TIME at the last grant's pace, which a few items may overrate.
         took = max(tasks.now() - self._granted_at, 1e-6)
-        batches = int(self._granted_count * min(GRANT_TIME / took, 4))
+        batches = int(self._granted_count * min(GRANT_TIME / took, _MAX_GROWTH))
         return Ask(max(1, min(batches * batch_size, _MAX_GRANT)), batch_size)
 
     def _take_slow_batches(self, has_stalled: bool) -> list[int]:

@@ -50,6 +50,8 @@ def refuse_nesting(session: Session, channel_name: str, name: str) -> None:
 
 
 class Function:
+    """The user's `fn` on one rank. It takes batches from the runner, and gives it the results."""
+
     def __init__(
         self,
         job: Job,

@@ -384,10 +384,12 @@ class Scheduler:
                 self._say(rank, [Says.DISMISS])
 
     def _may_get_indices_back(self) -> bool:
+        """A retry or the rest of a slow grant would need an idle rank, so none is dismissed."""
         held = self.ledger.held.values()
         return bool(self._terms.max_retries) or any(len(indices) > 1 for indices in held)
 
     def _conclude(self, last_record: Header, own_problem: Problem | None) -> None:
+        """Decide what the other members hear last, and what this rank does. The first call wins."""
         if not self._last_record:
             self._last_record, self._own_problem = last_record, own_problem
             self._ended_or_answered.notify()

@@ -48,9 +48,10 @@ class Source:
         self._job = job
         self._modes = Modes.current()
         self._thread: threading.Thread | None = None
+        # The items on their way to the scheduler. One that has been cancelled is None.
         self._fresh: deque[tuple[int, Encoded | Problem | None]] = deque()
-        self._is_posted = False
-        self._cancelled_unread: dict[int, object] = {}
+        self._is_posted = False  # Whether a call of `_pass_on` is queued.
+        self._cancelled_unread: dict[int, object] = {}  # Each has a mark of the call's own.
         self._bytes_open = 0
         self._closed_sizes: deque[int] = deque()  # The reader takes these off `_bytes_open`.
         self._waits: deque[Promise] = deque()  # The reader waits for room by these.
@@ -166,6 +167,7 @@ class Source:
             self._post()
 
     def _on_resumed(self) -> None:
+        """The reader's task is running, so have `_on_suspended` called when it next waits."""
         if self._is_suspended:
             self._is_suspended = False
             asyncio.get_running_loop().call_soon(self._on_suspended)
@@ -204,6 +206,7 @@ class Source:
         return self._is_stopped or self._job.ended.outcome is not None
 
     def _is_full(self) -> bool:
+        """Return whether the reader must wait, since as much is open as may be."""
         while self._closed_sizes:
             self._bytes_open -= self._closed_sizes.popleft()
         if len(self.open) < MAX_ITEMS and self._bytes_open < self._job.terms.max_buffered:
