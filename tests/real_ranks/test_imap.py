@@ -181,7 +181,7 @@ def test_a_bad_item_is_named(rank, size, front):
     with pytest.raises((RemoteError, ZeroDivisionError)) as caught:
         results_of(front, lambda n: ran.append(n) or 1 / (n - 1500), range(2000))
     assert caught.type is (ZeroDivisionError if 1500 in ran else RemoteError)
-    assert 1500 in ran or "Item 1500 failed" in str(caught.value)
+    assert "Item 1500 failed" in (caught.value.__notes__ if 1500 in ran else str(caught.value))
     assert_in_step()
 
 
