@@ -32,8 +32,8 @@ REPORT_EVERY = 0.015
 # The first batch of a grant stays this long for the program to come back. That keeps a share's
 # indices rising while the program polls, and a large item from travelling again and again.
 RETURN_AFTER = 1.0
-_MAX_GRANT = 2048
-_MAX_GROWTH = 4  # A grant is at most so many times as large as the one before.
+_MAX_GRANT = 4096
+_MAX_GROWTH = 16  # A grant is at most so many times as large as the one before.
 
 
 class Call(Protocol):
