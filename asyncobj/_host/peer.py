@@ -76,6 +76,7 @@ class Peer:
         self._unacknowledged: deque[_Outgoing] = deque()
         self._to_acknowledge = 0
         self._to_encrypt: list[_Outgoing] = []
+        self._is_batch_in_flight = False  # Whether a payload of encrypted frames is on its way.
         self._can_share_logs = isinstance(self.link, SocketLink) and self.link.is_local
         # Envelopes wait for the peer to say whether it reads the log, so that all take one way.
         self._awaiting_log: list[_Outgoing] | None = None
@@ -309,10 +310,17 @@ class Peer:
         if self._to_acknowledge:
             self.link.send(link_frames.Ack(self._to_acknowledge))
             self._to_acknowledge = 0
-        if self._to_encrypt:
+        # A batch is sent again if its connection fails, and a later one would then overtake it.
+        if self._to_encrypt and not self._is_batch_in_flight:
             batch, self._to_encrypt = self._to_encrypt, []
             data = memoryview(bytearray().join(wire.pack(frame) for frame, _ in batch))
             addressed = AddressedPayload(
                 _ENCRYPTED, 0, self._host.rank, HostPayload([len(data)], [data])
             )
-            self._sender.send(addressed, partial(self._confirm, batch))
+            self._is_batch_in_flight = True
+            self._sender.send(addressed, partial(self._on_batch_sent, batch))
+
+    def _on_batch_sent(self, batch: list[_Outgoing]) -> None:
+        self._is_batch_in_flight = False
+        self._confirm(batch)
+        self.flush_soon()

@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import asyncobj
@@ -15,6 +16,7 @@ from tests.support.private import (
     carriers,
     gloo,
     gloo_carrier,
+    on_io_loop,
     pretend_tls,
     shared_file_count,
     torch_private,
@@ -105,6 +107,37 @@ def test_a_step_that_fails_once(rank, size, failing, step, is_encrypted):
     dist.barrier()
     assert exchange(channel) == is_encrypted
     eventually(lambda: exchange(channel))
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@on_ranks(2, fresh=True, machines="01")
+def test_encrypted_messages_keep_their_order_when_a_connection_fails(rank, size, failing):
+    """The first message fails only once the I/O thread has had many later ones, one at a time."""
+    pretend_tls()
+    channel, real = Channel(timeout=20), gloo_carrier._post
+
+    def fail_late(*_):
+        gloo_carrier._post = real
+        eventually(partial(is_posted, "all are sent"))
+        raise MemoryError
+
+    channel.barrier().wait()
+    dist.barrier()
+    if rank == failing:
+        gloo_carrier._post = fail_late
+    dist.barrier()
+    if rank == 0:
+        sends = []
+        for number in range(20):
+            sends.append(channel.send(number, 1))
+            is_handled = threading.Event()
+            on_io_loop(is_handled.set)
+            is_handled.wait()
+        post("all are sent")
+        torch.futures.wait_all(sends)
+    else:
+        assert [channel.recv(0).wait() for _ in range(20)] == list(range(20))
+    dist.barrier()
 
 
 @on_ranks(2, fresh=True, machines="01")
