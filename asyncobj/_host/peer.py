@@ -224,6 +224,8 @@ class Peer:
         elif isinstance(content, HostPayload):
             for frame in wire.parse(content.slice(0, content.nbytes)[0], self._host.size)[0]:
                 self.on_frame(frame)
+        else:  # Going on without these frames would give later messages to the wrong receives.
+            self.on_lost(Loss(Cause.UNUSABLE, "this rank had no memory for its encrypted frames"))
         self._host.apply_soon()
 
     def _handle(self, frame: Frame | LinkFrame) -> None:

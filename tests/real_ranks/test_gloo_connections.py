@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import Channel
+from asyncobj import Channel, PeerLostError
 from tests.support.descriptors import no_free_descriptors
 from tests.support.private import (
     carriers,
     gloo,
     gloo_carrier,
+    memory,
     on_io_loop,
     pretend_tls,
     shared_file_count,
@@ -137,6 +138,20 @@ def test_encrypted_messages_keep_their_order_when_a_connection_fails(rank, size,
         torch.futures.wait_all(sends)
     else:
         assert [channel.recv(0).wait() for _ in range(20)] == list(range(20))
+    dist.barrier()
+
+
+@on_ranks(2, fresh=True, machines="01")
+def test_encrypted_frames_that_find_no_memory_are_not_skipped(rank, size):
+    pretend_tls()
+    channel = Channel(timeout=5)
+    channel.barrier().wait()
+    dist.barrier()
+    if rank == 1:
+        fail_once(memory, "allocate", MemoryError())
+    dist.barrier()
+    with pytest.raises(PeerLostError, match="memory" if rank else None):
+        (channel.recv(0) if rank else channel.send("the first", 1)).wait()
     dist.barrier()
 
 
