@@ -82,6 +82,7 @@ class HostTransport(Transport):
         self._lent: dict[Request, list[shared_files.SharedFile]] = {}
         self._peers: dict[int, Peer] = {}
         self._lost: set[int] = set()
+        self._unread: set[int] = set()  # The peers whose wakeups are taken, but logs not yet read.
         self._local_ranks: Container[int] = ()
         self._backlog: defaultdict[int, list[effects.Transmit]] = defaultdict(list)
         self._endings: list[effects.Finish | effects.Release] = []
@@ -240,9 +241,11 @@ class HostTransport(Transport):
     def _catch_up(self) -> None:
         self.start_submitted()
         if self._is_open:
-            for rank in self._polling.take_writers():
+            self._unread |= self._polling.take_writers()
+            for rank in self._unread.copy():
                 if rank in self._peers:  # Reading one peer's logs may end another's link.
                     self._peers[rank].read_logs()
+                self._unread.discard(rank)  # If the reading raises, no wakeup will come again.
             self.apply_soon()
 
     def _open(self) -> None:

@@ -7,11 +7,13 @@ import threading
 import time
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from asyncobj import Channel
 from tests.support.descriptors import no_free_descriptors
 from tests.support.interrupts import each_line
-from tests.support.private import backoff, frames, link, log, logs, polling, system
+from tests.support.private import backoff, frames, link, log, logs, on_io_loop, polling, system
 from tests.support.ranks import eventually, on_ranks
 
 
@@ -88,6 +90,33 @@ def test_a_log_that_cannot_be_written_loses_no_peer(rank, size):
             assert [channel.recv((rank - 1) % size).wait()[0] for _ in sends] == list(range(5))
             assert not uses_only_logs(channel)
         assert_logs_come_back(channel)
+
+
+@on_ranks(2, fresh=True, machines="0")
+def test_a_log_that_could_not_be_read_is_read_with_no_further_wakeup(rank, size):
+    """Nobody looks for the message, so only the I/O thread can find it."""
+    channel, read, has_failed = Channel(timeout=5), log.LogReader.read_to_end, threading.Event()
+
+    def fail_once(reader):
+        if reader is not logs().message_readers[0] or has_failed.is_set():
+            return read(reader)
+        has_failed.set()
+        raise MemoryError
+
+    eventually(lambda: uses_only_logs(channel))
+    dist.barrier()
+    if rank == 1:
+        log.LogReader.read_to_end = fail_once
+    dist.barrier()
+    if rank == 0:
+        channel.send("the only one", 1).wait()
+    else:
+        has_failed.wait()
+        is_handled = threading.Event()
+        on_io_loop(is_handled.set)
+        is_handled.wait()
+        assert torch.futures.wait_all([channel.recv(0)]) == ["the only one"]
+    dist.barrier()
 
 
 @on_ranks(3, fresh=True, machines="001")
