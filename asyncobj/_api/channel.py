@@ -29,7 +29,7 @@ from asyncobj._call.future import Future
 from asyncobj._call.options import Options, Timeout, seconds
 from asyncobj._call.results import Builder
 from asyncobj._compat.torch_private import eager
-from asyncobj._protocol import operations as table
+from asyncobj._protocol import operations
 from asyncobj._protocol.requests import DEFAULT_MAX_BUFFERED, Collective
 from asyncobj._services.collector import Collector
 from asyncobj._services.jobs.sharing import Share
@@ -188,7 +188,7 @@ class Channel(ChannelBase):
             >>> run_ranks(lambda channel: channel.all_gather(f"from {channel.rank}").wait(), size=2)
             [['from 0', 'from 1'], ['from 0', 'from 1']]
         """
-        return self._collective(table.ALL_GATHER, obj, 0, timeout, results.LIST)
+        return self._collective(operations.ALL_GATHER, obj, 0, timeout, results.LIST)
 
     def gather(self, obj: T, root: int = 0, *, timeout: Timeout = None) -> Future[list[T] | None]:
         """Give one rank an object from each rank.
@@ -208,7 +208,7 @@ class Channel(ChannelBase):
             >>> run_ranks(lambda channel: channel.gather(f"from {channel.rank}").wait(), size=2)
             [['from 0', 'from 1'], None]
         """
-        return self._collective(table.GATHER, obj, root, timeout, results.LIST)
+        return self._collective(operations.GATHER, obj, root, timeout, results.LIST)
 
     def broadcast(
         self, obj: T | None = None, root: int = 0, *, into: object = None, timeout: Timeout = None
@@ -245,7 +245,7 @@ class Channel(ChannelBase):
             True
         """
         if into is None:
-            return self._collective(table.BROADCAST, obj, root, timeout, results.ONE)
+            return self._collective(operations.BROADCAST, obj, root, timeout, results.ONE)
         return broadcast_into(self, obj, root, into, timeout)
 
     def scatter(
@@ -270,7 +270,7 @@ class Channel(ChannelBase):
             >>> run_ranks(deal, size=3)
             ['a', 'b', 'c']
         """
-        return self._collective(table.SCATTER, objs, root, timeout, results.ONE)
+        return self._collective(operations.SCATTER, objs, root, timeout, results.ONE)
 
     def all_to_all(self, objs: Sequence[T], *, timeout: Timeout = None) -> Future[list[T]]:
         """Send a different object to each rank, and receive one from each.
@@ -292,7 +292,7 @@ class Channel(ChannelBase):
             >>> run_ranks(exchange, size=2)
             [['0 to 0', '1 to 0'], ['0 to 1', '1 to 1']]
         """
-        return self._collective(table.ALL_TO_ALL, objs, 0, timeout, results.LIST)
+        return self._collective(operations.ALL_TO_ALL, objs, 0, timeout, results.LIST)
 
     def reduce(
         self,
@@ -320,7 +320,7 @@ class Channel(ChannelBase):
             >>> run_ranks(lambda channel: channel.reduce({channel.rank}, set.union).wait(), size=3)
             [{0, 1, 2}, None, None]
         """
-        return self._reduction(table.REDUCE, obj, root, timeout, op)
+        return self._reduction(operations.REDUCE, obj, root, timeout, op)
 
     def all_reduce(
         self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
@@ -346,7 +346,7 @@ class Channel(ChannelBase):
             >>> run_ranks(average, size=2)
             [{'loss': 0.5, 'hits': [3.0, 2.0]}, {'loss': 0.5, 'hits': [3.0, 2.0]}]
         """
-        return self._reduction(table.ALL_REDUCE, obj, 0, timeout, op)
+        return self._reduction(operations.ALL_REDUCE, obj, 0, timeout, op)
 
     def scan(
         self, obj: T, op: Callable[[T, T], T] | ReduceOp = operator.add, *, timeout: Timeout = None
@@ -371,7 +371,7 @@ class Channel(ChannelBase):
             >>> run_ranks(first_sample, size=3)
             [0, 25, 35]
         """
-        return self._reduction(table.SCAN, obj, 0, timeout, op)
+        return self._reduction(operations.SCAN, obj, 0, timeout, op)
 
     def barrier(self, *, timeout: Timeout = None) -> Future[None]:
         """Meet the other ranks. This is also the way to connect early.
@@ -394,7 +394,7 @@ class Channel(ChannelBase):
             >>> run_ranks(meet, size=3)
             [3, 3, 3]
         """
-        return self._collective(table.BARRIER, None, 0, timeout, results.NOTHING)
+        return self._collective(operations.BARRIER, None, 0, timeout, results.NOTHING)
 
     def send(
         self, obj: object, peer: int, tag: int = 0, *, timeout: Timeout = None
@@ -773,33 +773,40 @@ class Channel(ChannelBase):
         return f"<asyncobj.Channel {name!r}, {self._handle.describe_rank()}>"
 
     def _collective(
-        self, row: table.Operation, obj: object, root: int, timeout: Timeout, builder: Builder
+        self,
+        operation: operations.Operation,
+        obj: object,
+        root: int,
+        timeout: Timeout,
+        builder: Builder,
     ) -> Future[Any]:
-        turn = Turn(self, row.name)
+        turn = Turn(self, operation.name)
         try:
             session = turn.open()
             if session is None:
                 return turn.skip()
             root = checks.index(root, "root", session.size)
-            objects = actions.objects_of(session, row, obj, root)
-            return turn.start(Collective(row, root), objects, builder, timeout)
+            objects = actions.objects_of(session, operation, obj, root)
+            return turn.start(Collective(operation, root), objects, builder, timeout)
         except BaseException as error:
             turn.abandon(error)
             raise
 
     def _reduction(
-        self, row: table.Operation, obj: object, root: int, timeout: Timeout, op: Op
+        self, operation: operations.Operation, obj: object, root: int, timeout: Timeout, op: Op
     ) -> Future[Any]:
-        turn = Turn(self, row.name)
+        turn = Turn(self, operation.name)
         try:
             session = turn.open()
             if session is None:
                 return turn.skip()
-            sources = range(session.rank + 1) if row is table.SCAN else None
+            sources = range(session.rank + 1) if operation is operations.SCAN else None
             builder = results.reduction(combiner(op), is_built_in(op), sources)
             root = checks.index(root, "root", session.size)
-            objects = actions.objects_of(session, row, obj, root)
-            return turn.start(Collective(row, root, op=name_of(op)), objects, builder, timeout)
+            objects = actions.objects_of(session, operation, obj, root)
+            return turn.start(
+                Collective(operation, root, op=name_of(op)), objects, builder, timeout
+            )
         except BaseException as error:
             turn.abandon(error)
             raise

@@ -13,7 +13,7 @@ from asyncobj._call import results
 from asyncobj._call.future import Future
 from asyncobj._call.options import Timeout
 from asyncobj._codec.dump import Items
-from asyncobj._protocol import operations as table
+from asyncobj._protocol import operations
 from asyncobj._protocol.requests import EVERYONE, Collective
 
 Group = dist.ProcessGroup | Channel | None
@@ -62,7 +62,7 @@ def all_gather_object(
         if session is None:
             return turn.skip(async_op)
         builder = results.fill(checks.output_list(object_list, "object_list", session.size))
-        action, overrides = Collective(table.ALL_GATHER), (weights_only, map_location, None)
+        action, overrides = Collective(operations.ALL_GATHER), (weights_only, map_location, None)
         result = turn.start(action, {EVERYONE: obj}, builder, timeout, async_op, overrides)
         return result if async_op else None
     except BaseException as error:
@@ -113,7 +113,7 @@ def gather_object(
             return turn.skip(async_op)
         root = actions.group_rank(turn.handle, session, "dst", dst, group_dst)
         builder = _gather_builder(object_gather_list, session.rank == root, session.size)
-        action, overrides = Collective(table.GATHER, root), (weights_only, map_location, None)
+        action, overrides = Collective(operations.GATHER, root), (weights_only, map_location, None)
         result = turn.start(action, {root: obj}, builder, timeout, async_op, overrides)
         return result if async_op else None
     except BaseException as error:
@@ -170,7 +170,7 @@ def broadcast_object_list(
         else:
             out = checks.output_list(object_list, "object_list", 0)
             builder = results.replace_items(out, lambda _: out)
-        action = Collective(table.BROADCAST, root, keeps_own=False)
+        action = Collective(operations.BROADCAST, root, keeps_own=False)
         overrides = weights_only, map_location, device
         result = turn.start(action, objects, builder, timeout, async_op, overrides)
         return result if async_op else None
@@ -228,8 +228,8 @@ def scatter_object_list(
             )
         if session.rank == root and scatter_object_input_list is None:
             raise ValueError("source rank must provide non-None scatter_object_input_list")
-        objects = actions.objects_of(session, table.SCATTER, scatter_object_input_list, root)
-        action, overrides = Collective(table.SCATTER, root), (weights_only, map_location, None)
+        objects = actions.objects_of(session, operations.SCATTER, scatter_object_input_list, root)
+        action, overrides = Collective(operations.SCATTER, root), (weights_only, map_location, None)
         result = turn.start(action, objects, results.fill(out), timeout, async_op, overrides)
         return result if async_op else None
     except BaseException as error:

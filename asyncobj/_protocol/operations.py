@@ -1,4 +1,4 @@
-"""The table of collectives: who sends to whom. Both transports read it, and nothing else."""
+"""The kinds of collective: who sends to whom. Both transports go by this, and nothing else."""
 
 import enum
 from dataclasses import dataclass
