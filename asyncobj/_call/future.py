@@ -377,10 +377,16 @@ class CancellableFuture(Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         reader = object()
         try:
-            yield from self._promise.wait_async()
+            try:
+                yield from self._promise.wait_async()
+            except asyncio.CancelledError:
+                self._promise.cancel()  # If Ctrl-C cuts this short, the outer handler finishes it.
+                raise
             return self._read(reader)
         except BaseException as error:
-            if not self._promise.cancel():
+            self.cancel()
+            self._promise.recover()
+            if not self.cancelled():  # It has been seen, though perhaps only by this very read.
                 self._after_interruption(error, reader)
             raise
 

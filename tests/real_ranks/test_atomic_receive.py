@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import asyncobj
 from asyncobj import Channel, ClosedError, DeadlineError
-from tests.support.interrupts import each_line
+from tests.support.interrupts import each_line, raising
 from tests.support.ranks import eventually, on_ranks, post, until
 
 both_transports = pytest.mark.parametrize("transport", ["host", "group"])
@@ -108,6 +108,24 @@ async def test_a_receive_that_has_been_seen_done_stays_done(rank, size):
         await task
     assert [future.wait(), *torch.futures.wait_all([future])] == ["first", "first"]
     assert await channel.recv(0) == "second"
+
+
+@pytest.mark.parametrize("has_arrived", [False, True])
+@on_ranks(1)
+def test_ctrl_c_at_each_line_of_a_cancelled_await_loses_nothing(rank, size, has_arrived):
+    channel = Channel(timeout=5)
+    for number, at_line in each_line(rank, raising(KeyboardInterrupt)):
+        awaiting = channel.recv(0).__await__()
+        next(awaiting)
+        if has_arrived:
+            channel.send(number, 0).wait()
+            eventually(lambda: not channel.pending())
+        with pytest.raises((asyncio.CancelledError, KeyboardInterrupt)), at_line:
+            awaiting.throw(asyncio.CancelledError())
+        if not has_arrived:
+            channel.send(number, 0).wait()
+        receiving = channel.recv(0)
+        assert not receiving.exception() and receiving.wait() == number, at_line.where
 
 
 @on_ranks(1)
