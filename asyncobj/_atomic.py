@@ -14,6 +14,9 @@ keys and items are numbers, text, tuples of those, or objects that equal only th
 It does not hold for `list(d.items())`, which allocates as it iterates, so write `d.copy().items()`.
 Nor does it hold for `obj.__dict__.setdefault`, since the first read of `__dict__` allocates.
 
+A C function that is called through `ctypes.PyDLL` keeps the GIL, and so is a single step too. The
+logs rely on that, in `append` and `file_length` of `_compat/system.py`.
+
 None of this holds without the GIL, and the library refuses to run there.
 """
 
@@ -71,7 +74,10 @@ def store_result(
 
 
 def store_unless(container: Any, key: object, value: object, decided: Once[Any]) -> None:
-    """Do `container[key] = value` unless there is a decision, with no chance for one in between."""
+    """Do `container[key] = value` unless there is a decision, with no chance for one in between.
+
+    A `__setitem__` that is written in Python can still be stopped after it has been entered.
+    """
     is_undecided = map(operator.not_, [decided])
     run(starmap(operator.setitem, compress([(container, key, value)], is_undecided)))
 

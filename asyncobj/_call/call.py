@@ -122,6 +122,7 @@ class Call(Promise):
         return encoded
 
     def commit(self, contribution: Contribution) -> None:
+        """After an interruption this is called again, and the first ticket then stands."""
         self.is_forfeit = type(contribution) is Failure
         session = self.session
         if not (session.revoked and session.fail_if_revoked(self)):

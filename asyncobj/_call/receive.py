@@ -9,6 +9,9 @@ through `see`, and so do torch's `wait_all` and `collect_all`. `see` and `withdr
 an ending to one `Once`. So a cancellation on any thread either comes first, and the message goes to
 the next receive, or finds that the program has it.
 
+SEEN has one way out. If Ctrl-C has come in every read and the program can make no other, it has had
+nothing. `give_back` then returns the message too, and the state stays as it is.
+
 Who may touch what: any thread may call any method.
 """
 
@@ -120,10 +123,13 @@ class ReceiveCall(Call):
         return outcome
 
     def _return_message(self) -> None:
-        """Each of these steps may be repeated."""
+        """Put any message back for the next receive, and only then wake this one's readers.
+
+        Each of these steps may be repeated, which `recover` does after Ctrl-C.
+        """
         outcome = self.peek()
         assert outcome
-        self._decision.decide(outcome)
+        self._decision.decide(outcome)  # From here on, `deliver` ignores what it is brought.
         self.session.transport.withdraw(self)
         self.release()
         self._end(outcome)

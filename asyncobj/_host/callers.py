@@ -5,8 +5,9 @@ log, and its waiter reads the peers' logs and judges the result, by the same fun
 engine.
 
 One step commits a call: its ticket wins a place in an order. Every later step may be repeated, and
-the ticket is cleared only after the last. So if a thread is interrupted or stopped anywhere here,
-the engine gets the ticket and simply does it all.
+the ticket is cleared only after the last. So whenever the engine takes a ticket that is not
+cleared, it simply does it all. A caller that is interrupted may not have told the I/O thread of its
+ticket yet. Its `Turn.abandon` leads to `submit_again`, which does so.
 
 Who may touch what: any thread may call any method, and so may a signal handler.
 """
@@ -71,7 +72,10 @@ class Callers:
             self._polling.wake()
 
     def submit_again(self, ticket: Ticket) -> None:
-        """Make sure that a call which was interrupted is committed, and leave it to the engine."""
+        """Make sure that a call which was interrupted is committed, and leave it to the engine.
+
+        An interrupted receive never comes here, since it is withdrawn instead.
+        """
         action = ticket.request.action
         if type(action) is Collective:
             self._shared.commit_collective(ticket, action)
@@ -141,16 +145,16 @@ class Callers:
         row = table.rows.get(turn)
         if row is None:  # The engine has judged it.
             return False
+        leader = senders[0]  # Its log also has the frame for the ranks that are not local.
         for sender in senders:
             while sender not in row:
-                leader = senders[0]
                 reader = readers.get(leader if sender == REMOTE else sender)
                 if reader is None:  # It comes by a link, and only the I/O thread can file it.
                     return bool(readers)
                 if not reader.read():
                     return True
         verdict = table.verdict(turn, len(senders))
-        if verdict is None or verdict.offers or verdict.is_mismatch:
+        if verdict is None or verdict.offers or verdict.is_mismatch:  # These need the engine.
             return False
         contents = verdict.contents
         error = agreement.content_error(call.request, contents) if verdict.has_failed else None

@@ -174,6 +174,7 @@ class GlooCarrier(Carrier):
         self._send_frame(Ready(piece.transfer, piece.start))
         backend = connection.backend
 
+        # The default argument keeps the backend alive while Gloo waits, even after `disconnect`.
         def wait(_: object = backend) -> None:
             try:
                 for work in reversed(works):

@@ -130,7 +130,7 @@ class GlooConnection:
                 torch_private.gloo_pair, self._store, self._rank, self._device, _CONNECT_TIMEOUT
             )
         )
-        is_last_wait = False
+        is_last_wait = False  # Gloo gets one whole wait that has begun after the attempt's end.
         while not is_last_wait:
             is_last_wait = self.has_ended
             if concurrent.futures.wait([making], _GRACE).done:
