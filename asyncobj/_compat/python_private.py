@@ -35,3 +35,12 @@ def as_current_task(task: "asyncio.Task[Any]") -> Iterator[None]:
         asyncio._leave_task(loop, task)
         if outer:
             asyncio._enter_task(loop, outer)
+
+
+def mark_as_awaited(awaited: object, is_marked: bool) -> None:
+    """Set the mark with which `await` gives a future to its task. Anything else needs none.
+
+    A task refuses a future without the mark, and another `await` refuses a future with it.
+    """
+    if asyncio.isfuture(awaited):
+        awaited._asyncio_future_blocking = is_marked

@@ -415,6 +415,26 @@ async def test_an_async_generators_clean_up_runs_to_its_end_in_its_own_task(rank
 
 
 @on_ranks(1)
+async def test_the_program_may_await_what_its_generators_clean_up_awaits(rank, size):
+    closing, has_ended = asyncio.Event(), asyncio.Event()
+    producer = asyncio.create_task(closing.wait())
+
+    async def generate():
+        try:
+            yield 0
+            await asyncio.Event().wait()
+        finally:
+            closing.set()
+            await producer
+            has_ended.set()
+
+    async for _ in Channel().imap(abs, generate()):
+        break
+    assert await producer
+    await asyncio.wait_for(has_ended.wait(), 20)
+
+
+@on_ranks(1)
 def test_leaving_the_loop_does_not_wait_for_a_source_that_is_blocked(rank, size):
     requests = queue.SimpleQueue()
     requests.put(-1)

@@ -60,6 +60,7 @@ class ReadingTask:
         self._step(None)
         while inspect.getcoroutinestate(self._coroutine) != inspect.CORO_CLOSED:
             error = None
+            python_private.mark_as_awaited(self._awaited, True)
             try:
                 yield self._awaited
             except BaseException as thrown:
@@ -75,3 +76,5 @@ class ReadingTask:
                 self._awaited = self._context.run(self._coroutine.send, None)
             else:
                 self._awaited = self._context.run(self._coroutine.throw, error)
+        # After a step that `cancel` has taken, other tasks run before this one gets the future.
+        python_private.mark_as_awaited(self._awaited, False)
