@@ -414,6 +414,31 @@ async def test_an_async_generators_clean_up_runs_to_its_end_in_its_own_task(rank
     assert tasks[0] is tasks[1] is not asyncio.current_task()
 
 
+@pytest.mark.parametrize("start", [asyncio.create_task, asyncio.gather], ids=["task", "gather"])
+@on_ranks(1)
+async def test_an_async_generators_clean_up_follows_that_of_the_task_it_awaits(rank, size, start):
+    ended, has_ended = [], asyncio.Event()
+
+    async def fetch():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.append("task")
+
+    async def generate():
+        try:
+            yield 0
+            await start(fetch())
+        finally:
+            ended.append("generator")
+            has_ended.set()
+
+    async for _ in Channel().imap(abs, generate()):
+        break
+    await asyncio.wait_for(has_ended.wait(), 20)
+    assert ended == ["task", "generator"]
+
+
 @on_ranks(1)
 async def test_the_program_may_await_what_its_generators_clean_up_awaits(rank, size):
     closing, has_ended = asyncio.Event(), asyncio.Event()

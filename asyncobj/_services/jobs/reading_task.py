@@ -32,14 +32,17 @@ class ReadingTask:
         self.task = asyncio.create_task(self._main())
 
     def cancel(self) -> None:
-        """On the loop's thread, the coroutine has had its `CancelledError` when this returns."""
+        """On the loop's thread, this at once takes the step that the loop's next turn would."""
         if self._is_cancelled or self.task.done():
             return
         if not self._can_step_here():
             call_on(self.task.get_loop(), self.cancel)
             return
-        self._is_cancelled = self._is_ahead = True
+        self._is_cancelled = True
         self.task.cancel()
+        if asyncio.isfuture(self._awaited) and not self._awaited.done():
+            return  # It awaits other tasks, whose clean-up must come before the generator's.
+        self._is_ahead = True
         # The generator's clean-up may look up its task, as `asyncio.timeout` does to cancel it.
         with python_private.as_current_task(self.task), contextlib.suppress(asyncio.CancelledError):
             self._step(asyncio.CancelledError())
