@@ -221,7 +221,7 @@ class Streaming:
         self._is_finished = True
         while self._finalizers:  # Through an error's traceback they would keep themselves alive.
             self._finalizers.pop().detach()
-        self._job.scheduler.backlog.results.clear()
+        self._job.scheduler.backlog.take_all()  # Unlike `clear`, this is safe while results come.
         self._source.stop()
         self._cancel_tasks()
         self._tasks.clear()
