@@ -8,12 +8,13 @@ import queue
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from asyncobj import AsyncObjError, Channel, DeadlineError, RemoteError
 from tests.real_ranks.test_imap import assert_in_step, both_fronts, results_of
-from tests.support.interrupts import each_line, raising
+from tests.support.interrupts import AtLine, each_line, raising
 from tests.support.ranks import eventually, is_posted, on_ranks, post, until, until_async
 
 LIMIT = 0.5  # No healthy item comes near this.
@@ -422,8 +423,57 @@ def test_threads_that_cancel_race_with_the_reader_and_the_loop(rank, size, order
         got.append(index)
     for thread in threads:
         thread.join()
-    assert sorted([*got, *set(cancelled)]) == list(range(0 if rank else length))
+    assert sorted(got + cancelled) == list(range(0 if rank else length))
     assert got == sorted(got) or not ordered
+
+
+@pytest.mark.parametrize("is_second", [False, True], ids=["first", "second"])
+@on_ranks(1)
+def test_only_the_first_cancel_is_true_wherever_the_reader_is(rank, size, is_second):
+    def is_reached(line):
+        answers, has_read = [], threading.Event()
+        at_line = AtLine(line, lambda: answers.append(results.cancel(0)))
+
+        def generate():
+            with at_line:
+                yield "cancelled"
+            answers.append(results.cancel(0))
+            has_read.set()
+            yield "kept"
+
+        # The item cannot be yielded while the reader is paused.
+        results = Channel().imap(lambda item: has_read.wait(20) and item, generate())
+        if is_second:
+            answers.append(results.cancel(0))
+        assert list(results) == [(1, "kept")]
+        assert answers[0] and not any(answers[1:]), at_line.where
+        return at_line.where
+
+    assert len(list(itertools.takewhile(is_reached, itertools.count()))) > 10
+
+
+@on_ranks(1)
+def test_a_cancel_is_true_at_whatever_line_the_reader_passes_it(rank, size):
+    def is_reached(line):
+        may_read, has_read, has_cancelled = (threading.Event() for _ in range(3))
+
+        def generate():
+            may_read.wait(20)
+            yield "cancelled"
+            has_read.set()
+            yield "kept"
+
+        results = Channel().imap(lambda item: has_cancelled.wait(20) and item, generate())
+        with ThreadPoolExecutor(1) as pool:
+            got = pool.submit(list, results)
+            with AtLine(line, lambda: may_read.set() or has_read.wait(20)) as at_line:
+                answer = results.cancel(0)
+            may_read.set()
+            has_cancelled.set()
+            assert answer and got.result() == [(1, "kept")], at_line.where
+        return at_line.where
+
+    assert len(list(itertools.takewhile(is_reached, itertools.count()))) > 10
 
 
 @on_ranks(3)

@@ -38,6 +38,15 @@ LEAVE_WAIT = 1.0  # How long the end of the loop waits for a read that is under 
 _EXIT_WAIT = 3.0
 
 
+class _Mark:
+    """A call of `cancel` puts one of its own on an index that has yet to be counted."""
+
+    has_closed = False  # Whether the reader has closed the index for that call.
+
+
+_OPENED = _Mark()  # The reader puts this on an index that it has opened, until it has counted it.
+
+
 class Source:
     def __init__(self, job: Job) -> None:
         """The items are read in the modes that this thread has now."""
@@ -51,7 +60,7 @@ class Source:
         # The items on their way to the scheduler. One that has been cancelled is None.
         self._fresh: deque[tuple[int, Encoded | Problem | None]] = deque()
         self._is_posted = False  # Whether a call of `_pass_on` is queued.
-        self._cancelled_unread: dict[int, object] = {}  # Each has a mark of the call's own.
+        self._marks: dict[int, _Mark] = {}  # By index. The first mark on an index stands.
         self._bytes_open = 0
         self._closed_sizes: deque[int] = deque()  # The reader takes these off `_bytes_open`.
         self._waits: deque[Promise] = deque()  # The reader waits for room by these.
@@ -96,13 +105,15 @@ class Source:
             # The count is read again, since it is final only once the source is exhausted.
             if self._is_exhausted and index >= self.count:
                 return False
-            mark = object()
-            if self._cancelled_unread.setdefault(index, mark) is not mark:
+            mark = _Mark()
+            standing = self._marks.setdefault(index, mark)
+            if standing is mark:
+                # The reader acts on a mark before it counts the index, so the count is read first.
+                if index >= self.count or mark.has_closed:
+                    return True
+                del self._marks[index]  # It came after the reader had passed.
+            elif standing is not _OPENED:
                 return False
-            # The reader counts an item and then looks for its mark. If it has counted this one by
-            # now, whichever of the two removes the mark closes the index.
-            if index >= self.count or self._cancelled_unread.pop(index, None) is None:
-                return True
         try:
             return self.close(index)
         finally:  # These may be repeated, and after Ctrl-C it is unknown whether they are needed.
@@ -179,13 +190,16 @@ class Source:
 
     def _add(self, item: object) -> None:
         index = self.count
-        encoded = None if index in self._cancelled_unread else self._encode(index, item)
+        encoded = None if index in self._marks else self._encode(index, item)
         nbytes = size_of(encoded)
         self._bytes_open += nbytes
         self.open[index] = nbytes
+        mark = self._marks.setdefault(index, _OPENED)
+        if mark is not _OPENED:
+            mark.has_closed = self.close(index)
         self.count = index + 1
-        if self._cancelled_unread and self._cancelled_unread.pop(index, None):
-            self.close(index)
+        del self._marks[index]
+        if mark.has_closed:
             self._job.post(partial(self._job.scheduler.cancel, index))  # The loop may wait for it.
         self._fresh.append((index, encoded))
         self._post()
