@@ -21,6 +21,8 @@ from asyncobj._runtime.process import shared
 from asyncobj._runtime.shortage import is_shortage
 
 _BATCH_BYTES = 2**19  # The most that one system call moves, which fits the CPU's cache.
+# Frames may have been dropped, and nothing sends them again. So the link must not go on.
+_NO_MEMORY = Loss(Cause.UNUSABLE, "this rank had no memory for the frames between the two")
 
 
 class LinkOwner(Protocol):
@@ -90,7 +92,7 @@ class SocketLink(Link):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _BATCH_BYTES)
         else:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._io.loop.add_reader(sock.fileno(), self._io.run, self._read)
+        self._io.loop.add_reader(sock.fileno(), self._io.run, self._on_readable)
 
     @property
     def has_unsent(self) -> bool:
@@ -110,6 +112,8 @@ class SocketLink(Link):
             pass
         except OSError:
             self._can_write = False  # The reader reports the loss, after what the peer sent first.
+        except MemoryError:
+            self._owner.on_lost(_NO_MEMORY)
         if not self._can_write:
             self._queue.clear()
             self._batch, self._batch_file, self._to_confirm = memoryview(b""), None, []
@@ -161,6 +165,12 @@ class SocketLink(Link):
         elif self._is_watching and not wanted:
             self._io.loop.remove_writer(self.sock.fileno())
         self._is_watching = wanted
+
+    def _on_readable(self) -> None:
+        try:
+            self._read()
+        except MemoryError:
+            self._owner.on_lost(_NO_MEMORY)
 
     def _read(self) -> None:
         frames, loss = [], None

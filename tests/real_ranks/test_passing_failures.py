@@ -13,9 +13,10 @@ import pytest
 import torch.distributed as dist
 
 import asyncobj
-from asyncobj import AsyncObjError, Channel, ClosedError, DeadlineError
+from asyncobj import AsyncObjError, Channel, ClosedError, DeadlineError, PeerLostError
 from tests.support.descriptors import no_free_descriptors
 from tests.support.private import (
+    Peer,
     addresses,
     carriers,
     directory,
@@ -25,6 +26,7 @@ from tests.support.private import (
     service_task_set,
     socket_to,
     system,
+    wire,
     workers,
 )
 from tests.support.processes import free_port, run_processes
@@ -232,6 +234,30 @@ def test_a_link_outlasts_a_shortage_of_the_kernels_memory(rank, size, name):
     channel.barrier().wait()
     failures = fail_briefly(system, name, OSError(errno.ENOBUFS, os.strerror(errno.ENOBUFS)))
     assert channel.all_gather(bytes(10**6)).wait() == [bytes(10**6)] * 2 and failures
+    dist.barrier()
+
+
+@pytest.mark.parametrize("step", ["pack", "catch_up"])
+@on_ranks(2, fresh=True, machines="01")
+def test_a_link_that_has_dropped_a_frame_for_want_of_memory_ends(rank, size, step):
+    """If it went on, the receiver would wait for ever for a message that had been sent."""
+    channel = Channel(timeout=10)
+    channel.send("links the two", 1 - rank)
+    channel.recv(1 - rank).wait()
+    channel.barrier().wait()
+    dist.barrier()
+    failing_rank, owner = (0, wire) if step == "pack" else (1, Peer)
+    original = getattr(owner, step)
+
+    def fail_once(*_):
+        setattr(owner, step, original)
+        raise MemoryError
+
+    if rank == failing_rank:
+        setattr(owner, step, fail_once)
+    dist.barrier()
+    with pytest.raises(PeerLostError, match="no memory" if rank == failing_rank else None):
+        (channel.send("dropped", 1) if rank == 0 else channel.recv(0)).wait()
     dist.barrier()
 
 

@@ -21,6 +21,7 @@ from asyncobj._group.comms import CollectiveComm
 from asyncobj._host import backoff, link, log, polling, spinning
 from asyncobj._host.connect import addresses, connector, directory, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
+from asyncobj._host.peer import Peer
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
 from asyncobj._protocol.requests import inline_limits
 from asyncobj._runtime import gloo, workers
