@@ -1,1 +1,1 @@
-"""All that depends on the operating system, on the accelerator or on torch's private names."""
+"""All that depends on the operating system, on the accelerator or on others' private names."""
