@@ -16,10 +16,9 @@ REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX")
 OPEN_TERM_BITS = 28
 MAX_TAG = 2**31 - 1  # The same limit as on Gloo's tags.
 DEFAULT_MAX_BUFFERED = 2**30
-# These admit 256 and 512 KiB of data with their pickles. At such a size a payload, whose file is
-# reused, takes as long as a frame in a log, whose pages are always fresh.
-_MAX_INLINE_MESSAGE = 257 * 1024
-_MAX_INLINE_PART = 513 * 1024
+# This admits 512 KiB of data with its pickle. At that size a payload, whose file is reused, takes
+# as long as a frame in a log, whose pages are always fresh.
+MAX_INLINE = 513 * 1024
 
 
 def digest(*values: object) -> int:
@@ -138,8 +137,7 @@ Received = Mapping[int, Content] | Exception  # What came by source, or an error
 def inline_limits(size: int) -> dict[type, int]:
     """Return, by kind of action, the most bytes that an object may have to travel in a frame."""
     # An inner rank of the tree handles every rank's object, so the limit falls as the group grows.
-    for_a_part = max(2 * 1024, 2 * _MAX_INLINE_PART // max(size, 2))
-    return {Send: _MAX_INLINE_MESSAGE, Collective: for_a_part}
+    return {Send: MAX_INLINE, Collective: max(2 * 1024, 2 * MAX_INLINE // max(size, 2))}
 
 
 def describe_terms(action: Collective, weights_only: bool) -> str:
