@@ -16,7 +16,7 @@ import asyncobj
 from asyncobj import AsyncObjError, Channel, DeadlineError, PeerLostError
 from tests.support.memory import python_bytes
 from tests.support.objects import assert_same
-from tests.support.private import ignore, mail_bytes, wait_for_ever_for_broken_links
+from tests.support.private import ignore, mail_bytes
 from tests.support.ranks import die, eventually, on_ranks, post, until
 
 
@@ -171,21 +171,6 @@ def test_a_member_that_dies_meanwhile_shows_in_the_next_call(rank, size):
     with pytest.raises(PeerLostError):
         channel.barrier(timeout=20).wait()
     assert channel.shrink().wait().all_gather(rank).wait() == [1, 2]
-
-
-@on_ranks(2, fresh=True, machines="0")
-def test_a_death_inside_the_machine_is_not_taken_for_a_broken_link(rank, size):
-    wait_for_ever_for_broken_links()
-    Channel().barrier().wait()
-    channel = Channel().shrink().wait()
-    if rank == 1:
-        until("shrunk")
-        die()
-    post("shrunk")
-    with pytest.raises(PeerLostError):
-        Channel(name="other").recv(1, timeout=20).wait()
-    with pytest.raises(PeerLostError):
-        channel.barrier(timeout=20).wait()
 
 
 @on_ranks(3, fresh=True, hosts_store=False)

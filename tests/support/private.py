@@ -19,7 +19,7 @@ from asyncobj._group import messages as group_messages
 from asyncobj._group.chain import Chain
 from asyncobj._group.comms import CollectiveComm
 from asyncobj._host import backoff, link, log, polling, spinning
-from asyncobj._host.connect import addresses, connector, directory, listener, turns
+from asyncobj._host.connect import addresses, directory, listener, turns
 from asyncobj._host.payloads import carriers, gloo_carrier, shared_files, transfers
 from asyncobj._host.peer import Peer
 from asyncobj._protocol import deadlines, frames, link_frames, operations, topology, wire
@@ -165,10 +165,6 @@ def unread_items(collector):
 
 def channels_with_limits():
     return len(_world_transport().engine.mailbox._contexts)
-
-
-def wait_for_ever_for_broken_links():
-    connector._GRACE_AFTER_DEATH = float("inf")
 
 
 def is_scheduling():

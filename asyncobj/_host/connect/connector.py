@@ -164,7 +164,9 @@ class Connector:
             had_no_store = bool(self.directory.error)
             loss = self._death_of(peer) or trouble or loss
             if loss:
-                give_up_at = min(give_up_at, now() + self._grace(peer, loss))
+                is_dead = loss.cause is Cause.DIED and self._global_ranks[peer] in self.job.deaths
+                grace = _GRACE_AFTER_DEATH if is_dead else _GRACE
+                give_up_at = min(give_up_at, now() + grace)
             if peer in self._written_off:
                 self._decide(peer, self._written_off[peer])
             elif loss and now() >= give_up_at:
@@ -176,16 +178,6 @@ class Connector:
                 workers.submit_blocking(lambda: self._probe(peer))
             pause = min(2 * pause, _MAX_PAUSE_IN_GRACE if loss else _MAX_PAUSE)
             await asyncio.sleep(pause)
-
-    def _grace(self, peer: int, loss: Loss) -> float:
-        """Return how long a peer still gets to connect, in spite of the evidence of its loss."""
-        rank = self._global_ranks[peer]
-        if loss.cause is not Cause.DIED or rank not in self.job.deaths:
-            return _GRACE
-        text = self.job.endpoints.get(rank)
-        if text and Endpoint.decode(text).machine == self.endpoint.machine:
-            return 0  # No network can break a link inside a machine.
-        return _GRACE_AFTER_DEATH
 
     def _probe(self, peer: int) -> None:
         """Ask Gloo, which can tell of a death before the peer has ever called this library."""
