@@ -260,8 +260,9 @@ def test_close_that_runs_out_of_time(rank, size):
 
 
 @pytest.mark.parametrize("damage", ["garbled", "truncated", "wire version", "cannot be used"])
-@on_ranks(2)
+@on_ranks(2, fresh=True)
 def test_a_bad_header_is_a_clear_error_and_allocates_nothing(rank, size, damage):
+    """A link that is cut looks like a death, which later tests on these ranks would inherit."""
     channel = Channel()
     channel.barrier().wait()
     huge = link_frames.Manifest(0, 0, 1, 0, 0, wire.pack_numbers([2**40]))
