@@ -12,6 +12,7 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import Channel, PeerLostError
 from tests.support.descriptors import no_free_descriptors
+from tests.support.failing import fail_once
 from tests.support.private import (
     carriers,
     gloo,
@@ -32,16 +33,6 @@ def record_calls(owner, name):
     calls, real = [], getattr(owner, name)
     setattr(owner, name, lambda *args: calls.append(args) or real(*args))
     return calls
-
-
-def fail_once(owner, name, error):
-    real = getattr(owner, name)
-
-    def fail(*_):
-        setattr(owner, name, real)
-        raise error
-
-    setattr(owner, name, fail)
 
 
 def exchange(channel):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import asyncobj
 from asyncobj import AsyncObjError, Channel, ClosedError, DeadlineError, PeerLostError
 from tests.support.descriptors import no_free_descriptors
+from tests.support.failing import fail_briefly, fail_once
 from tests.support.private import (
     Peer,
     addresses,
@@ -31,20 +32,6 @@ from tests.support.private import (
 )
 from tests.support.processes import free_port, run_processes
 from tests.support.ranks import eventually, on_ranks, post, until
-
-
-def fail_briefly(owner, name, error):
-    """Make a function raise for 0.3 s from its next call. Return a list of when it has done so."""
-    real, failures = getattr(owner, name), []
-
-    def call(*args):
-        if failures and time.monotonic() > failures[0] + 0.3:
-            return real(*args)
-        failures.append(time.monotonic())
-        raise error
-
-    setattr(owner, name, call)
-    return failures
 
 
 def run_out_of_threads():
@@ -247,14 +234,8 @@ def test_a_link_that_has_dropped_a_frame_for_want_of_memory_ends(rank, size, ste
     channel.barrier().wait()
     dist.barrier()
     failing_rank, owner = (0, wire) if step == "pack" else (1, Peer)
-    original = getattr(owner, step)
-
-    def fail_once(*_):
-        setattr(owner, step, original)
-        raise MemoryError
-
     if rank == failing_rank:
-        setattr(owner, step, fail_once)
+        fail_once(owner, step, MemoryError())
     dist.barrier()
     with pytest.raises(PeerLostError, match="no memory" if rank == failing_rank else None):
         (channel.send("dropped", 1) if rank == 0 else channel.recv(0)).wait()
