@@ -18,10 +18,10 @@ from tests.support.private import (
     gloo,
     gloo_carrier,
     memory,
-    on_io_loop,
     pretend_tls,
     shared_file_count,
     torch_private,
+    wait_for_io_thread,
 )
 from tests.support.ranks import eventually, is_posted, on_ranks, post
 
@@ -122,9 +122,7 @@ def test_encrypted_messages_keep_their_order_when_a_connection_fails(rank, size,
         sends = []
         for number in range(20):
             sends.append(channel.send(number, 1))
-            is_handled = threading.Event()
-            on_io_loop(is_handled.set)
-            is_handled.wait()
+            wait_for_io_thread()
         post("all are sent")
         torch.futures.wait_all(sends)
     else:

@@ -13,7 +13,16 @@ import torch.distributed as dist
 from asyncobj import Channel
 from tests.support.descriptors import no_free_descriptors
 from tests.support.interrupts import each_line
-from tests.support.private import backoff, frames, link, log, logs, on_io_loop, polling, system
+from tests.support.private import (
+    backoff,
+    frames,
+    link,
+    log,
+    logs,
+    polling,
+    system,
+    wait_for_io_thread,
+)
 from tests.support.ranks import eventually, on_ranks
 
 
@@ -112,9 +121,7 @@ def test_a_log_that_could_not_be_read_is_read_with_no_further_wakeup(rank, size)
         channel.send("the only one", 1).wait()
     else:
         has_failed.wait()
-        is_handled = threading.Event()
-        on_io_loop(is_handled.set)
-        is_handled.wait()
+        wait_for_io_thread()
         assert torch.futures.wait_all([channel.recv(0)]) == ["the only one"]
     dist.barrier()
 

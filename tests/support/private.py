@@ -78,6 +78,13 @@ def on_io_loop(callback):
     io.post(lambda: io.loop.call_soon(callback))
 
 
+def wait_for_io_thread():
+    """Return once the I/O thread has handled all that was posted to it before."""
+    is_handled = threading.Event()
+    on_io_loop(is_handled.set)
+    is_handled.wait()
+
+
 def service_lines_run(action):
     """Count the lines of the services that the I/O thread runs during `action`."""
     lines, is_set = itertools.count(), threading.Event()
