@@ -241,11 +241,12 @@ class HostTransport(Transport):
     def _catch_up(self) -> None:
         self.start_submitted()
         if self._is_open:
+            # A wakeup is reported only once, so a peer stays unread if reading its logs raises.
             self._unread |= self._polling.take_writers()
             for rank in self._unread.copy():
                 if rank in self._peers:  # Reading one peer's logs may end another's link.
                     self._peers[rank].read_logs()
-                self._unread.discard(rank)  # If the reading raises, no wakeup will come again.
+                self._unread.discard(rank)
             self.apply_soon()
 
     def _open(self) -> None:
